@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import repeat
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from typing_extensions import Self
 
 from ddpsim.costs.caveats import assumed_host, assumptions, caveats
 from ddpsim.costs.exchanges import buffer_broadcast_bytes, equivalent_bytes
