@@ -15,9 +15,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import ddpsim
-from ddpsim.data.settings import DdpSettings
 from ddpsim.data.workload import Workload
 from ddpsim.planner.planning import quiet_plan
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.groups import from_all_ranks, from_rank
 from ddpsim_torch.base.job import Job
 from ddpsim_torch.jobs.loader import load_job

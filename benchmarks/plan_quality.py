@@ -9,9 +9,10 @@ from collections import defaultdict
 
 import ddpsim
 from ddpsim import Cluster, Plan, Workload
-from ddpsim.data.plan import BEST_CAP, DEFAULT, MEGATRON
+from ddpsim.data.plan import BEST_CAP, DEFAULT
 from ddpsim.formats.cluster_presets import CLUSTER_PRESETS
 from ddpsim.formats.workload_presets import WORKLOAD_PRESETS
+from ddpsim.strategies.sharded import MEGATRON
 
 WORLD_SIZES = (8, 64, 512)
 NIL = 0.01

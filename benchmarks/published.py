@@ -29,8 +29,8 @@ from ddpsim.data.assumptions import FITTED, Fitted
 from ddpsim.data.cluster import assumed_for, with_assumed_overheads
 from ddpsim.data.curve import Curve
 from ddpsim.data.gpus import gpu_spec_of
-from ddpsim.data.settings import DdpSettings
-from ddpsim.strategies.simulation import strategy_for
+from ddpsim.strategies import strategy_for
+from ddpsim.strategies.ddp import DdpSettings
 
 Record = dict[str, Any]
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import ddpsim
 from ddpsim.data.curve import Curve
 from ddpsim.data.overheads import DdpCosts
-from ddpsim.data.settings import parse_settings
 from ddpsim.data.timeline import Bucket, Span
 from ddpsim.data.validation import Trial
 from ddpsim.data.workload import Gradient, StepBreakdown, TracedRun
 from ddpsim.planner.planning import quiet_plan
+from ddpsim.strategies import parse_settings
 
 MIB = 2**20
 HOSTILE = "</script><b>x"

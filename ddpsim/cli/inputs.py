@@ -15,13 +15,14 @@ from ddpsim.data.buckets import bucket_names
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.gpus import gpu_called
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import CAP_KEYWORDS, DdpSettings
+from ddpsim.data.settings import BASELINE, CAP_KEYWORDS
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError, warn
 from ddpsim.formats.any_file import load_any
 from ddpsim.formats.cluster_presets import CLUSTER_PRESETS
 from ddpsim.formats.model_configs import CONFIG_NAME, is_model_config, looks_like_hub_name
 from ddpsim.formats.workload_presets import WORKLOAD_PRESETS
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.units import MIB
 
 
@@ -68,8 +69,9 @@ class Reader:
             return Workload.preset(name)
         if not os.path.exists(name) and name in CLUSTER_PRESETS:
             return Cluster.preset(name)
-        backend = opt.value_of(self.backend)
-        return load_any(name, sizes_from=self.sizes_from, measured_world_size=self.measured_world_size, backend=backend)
+        return load_any(
+            name, sizes_from=self.sizes_from, measured_world_size=self.measured_world_size, backend=self.backend
+        )
 
     def read_workload(self, name: str) -> Workload:
         if os.path.exists(name):
@@ -84,8 +86,7 @@ class Reader:
                 "and a switch such as --json takes no value"
             )
         if os.path.exists(names[0]):
-            backend = opt.value_of(self.backend)
-            return Cluster.load(*names, measured_world_size=self.measured_world_size, backend=backend)
+            return Cluster.load(*names, measured_world_size=self.measured_world_size, backend=self.backend)
         _require_preset(names[0], "cluster", CLUSTER_PRESETS, WORKLOAD_PRESETS)
         return Cluster.preset(names[0])
 
@@ -140,7 +141,7 @@ class WhatIf:
 def with_traced_buckets(workload: Workload, keywords: dict[str, Any]) -> dict[str, Any]:
     """Adds caps that build the buckets of a traced run, so that a plan is compared with what really ran."""
     traced_bytes = list(workload.traced.bucket_sizes_bytes) if workload.traced else []
-    if not traced_bytes or keywords.keys() & CAP_KEYWORDS or keywords.get("strategy", "ddp") != "ddp":
+    if not traced_bytes or keywords.keys() & CAP_KEYWORDS or keywords.get("strategy", BASELINE) != BASELINE:
         return keywords
     settings = DdpSettings().for_workload(workload)
     size_of = {gradient.name: gradient.size_bytes for gradient in workload.gradients}

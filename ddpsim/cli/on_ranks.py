@@ -19,7 +19,6 @@ from ddpsim.cli.rank_options import Ranks
 from ddpsim.data.advice import Advice
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import as_ddp, parse_settings
 from ddpsim.data.validation import Validation, ValidationOptions
 from ddpsim.data.workload import Workload
 from ddpsim.errors import DdpsimWarning, InputError, warn
@@ -27,6 +26,8 @@ from ddpsim.formats.files import make_folder, write_text
 from ddpsim.formats.native import to_document
 from ddpsim.formats.results import validation_document
 from ddpsim.planner.advisor import advise
+from ddpsim.strategies import parse_settings
+from ddpsim.strategies.ddp import as_ddp
 from ddpsim.views.terminal import rows_table
 from ddpsim_torch.launch.environment import DEFAULT_TIMEOUT_S, launched_rank
 
@@ -56,10 +57,10 @@ def demo(output: Folder = Path("ddpsim-demo"), as_json: opt.Json = False) -> Non
         [DEMO_JOB],
         output,
         as_json=as_json,
-        strategy=opt.StrategyName.sharded if link else None,
+        strategy="sharded" if link else None,
         nproc=DEMO_RANKS,
         link=link,
-        device=opt.DeviceName.cpu,
+        device="cpu",
     )
 
 
@@ -74,11 +75,11 @@ def tune(
     deterministic: opt.Deterministic = False,
     nproc: opt.Nproc = None,
     link: opt.Link = None,
-    device: opt.Device = opt.DeviceName.auto,
+    device: opt.Device = "auto",
     timeout: opt.Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Profile, calibrate, plan, validate, report and advise. Each stage's file is kept as soon as it is done."""
-    settings = parse_settings(opt.value_of(strategy), opt.ddp_keywords(ddp) | {"deterministic": deterministic})
+    settings = parse_settings(strategy, opt.ddp_keywords(ddp) | {"deterministic": deterministic})
     options = ValidationOptions(rounds=rounds, max_error=max_error, digests=True, link=link)
     ranks = Ranks(nproc, link, device, timeout)
     is_script = scripts.names_a_script(job)
@@ -89,8 +90,8 @@ def tune(
                 scripts.check_script(job)
             folder = stack.enter_context(_results_in(output, _file_of(job[0])))
         source = scripts.watch_script(job, nproc) if is_script else job[0]
-        if isinstance(source, Workload) and source.device == "cpu" and device is opt.DeviceName.auto:
-            ranks = replace(ranks, device=opt.DeviceName.cpu)
+        if isinstance(source, Workload) and source.device == "cpu" and device == "auto":
+            ranks = replace(ranks, device="cpu")
 
         def work() -> tuple[Plan, Validation]:
             from ddpsim_torch.validation.tuner import tune_on_rank
@@ -118,7 +119,7 @@ def profile(
     ddp: opt.Ddp = None,
     nproc: opt.Nproc = None,
     link: opt.Link = None,
-    device: opt.Device = opt.DeviceName.auto,
+    device: opt.Device = "auto",
     timeout: opt.Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Record a job's step: on one rank, or on several at once, keeping the slowest."""
@@ -140,7 +141,7 @@ def calibrate(
     as_json: opt.Json = False,
     nproc: opt.Nproc = None,
     link: opt.Link = None,
-    device: opt.Device = opt.DeviceName.auto,
+    device: opt.Device = "auto",
     timeout: opt.Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Measure all-reduces, copies and interference on the ranks."""
@@ -169,7 +170,7 @@ def validate(
     deterministic: opt.Deterministic = False,
     nproc: opt.Nproc = None,
     link: opt.Link = None,
-    device: opt.Device = opt.DeviceName.auto,
+    device: opt.Device = "auto",
     timeout: opt.Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Time a plan against DDP's default and its best rival, and check its results."""
@@ -198,7 +199,7 @@ def selftest(
     as_json: opt.Json = False,
     nproc: opt.Nproc = None,
     link: opt.Link = None,
-    device: opt.Device = opt.DeviceName.auto,
+    device: opt.Device = "auto",
     timeout: opt.Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Check the guarantees of deterministic mode on the ranks."""

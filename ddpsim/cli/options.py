@@ -5,46 +5,20 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
-from enum import Enum
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from typer import Argument, Option
 
-from ddpsim.data.settings import PLACEMENT_KEYWORDS, checked_ddp_kwargs
+from ddpsim.data import settings
 from ddpsim.errors import InputError
 from ddpsim.formats.model_configs import PRECISIONS
+from ddpsim.strategies import STRATEGIES
+from ddpsim.strategies.ddp import DdpSettings, checked_ddp_kwargs
 
 Number = TypeVar("Number", int, float)
-_FSDP_KEYWORDS = ("reshard_after_forward", "shard_size", "param_dtype", "reduce_dtype")
-
-
-class BackendName(str, Enum):
-    nccl = "nccl"
-    gloo = "gloo"
-
-
-class DeviceName(str, Enum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
-class StrategyName(str, Enum):
-    ddp = "ddp"
-    sharded = "sharded"
-    fsdp = "fsdp"
-
-
-class BucketingName(str, Enum):
-    coarse = "coarse"
-    fine = "fine"
-
-
-class CompressionName(str, Enum):
-    fp16 = "fp16"
-    bf16 = "bf16"
+DeviceName = Literal["auto", "cpu", "cuda"]
 
 
 def _flag(name: str, panel: str | None, text: str, metavar: str | None = None) -> Any:
@@ -66,14 +40,16 @@ Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="T
 Json = Annotated[bool, _flag("--json", None, "Print one JSON object and nothing else.")]
 WorldSize = Annotated[int | None, _flag("--world-size", None, "The number of ranks to predict for.", "N")]
 Strategy = Annotated[
-    StrategyName | None,
-    _flag("--strategy", None, "ddp, the default; sharded shards gradients and optimizer state; fsdp weights too."),
+    str | None,
+    _flag("--strategy", None, "; ".join(f"{name} for {each.title}" for name, each in STRATEGIES.items()) + ".", "NAME"),
 ]
 
 MeasuredWorldSize = Annotated[
     int | None, _flag("--measured-world-size", "Reading files", "The ranks that an ambiguous file measured.", "N")
 ]
-Backend = Annotated[BackendName | None, _flag("--backend", "Reading files", "What a CSV measured; else NCCL.")]
+Backend = Annotated[
+    Literal["nccl", "gloo"] | None, _flag("--backend", "Reading files", "What a CSV measured; else NCCL.")
+]
 SizesFrom = Annotated[
     str | None, _flag("--sizes-from", "Reading files", "A job or workload with the sizes that a trace lacks.", "JOB")
 ]
@@ -90,19 +66,28 @@ LoraRank = Annotated[int | None, _flag("--lora-rank", "For a MODEL", "Train LoRA
 Checkpointing = Annotated[bool, _flag("--checkpointing", "For a MODEL", "Recompute activations in backward.")]
 
 Ddp = Annotated[list[str] | None, _flag("--ddp", "Settings", "One of DDP's keywords. Repeat it for more.", "KEY=VALUE")]
-Fsdp = Annotated[
+Set = Annotated[
     list[str] | None,
-    _flag("--fsdp", "Settings", "A keyword for fsdp, such as shard_size=8. Repeat it for more.", "KEY=VALUE"),
+    Option(
+        "--set",
+        "--fsdp",
+        help="A keyword of another strategy, such as param_dtype=bfloat16. Repeat it for more.",
+        metavar="KEY=VALUE",
+        rich_help_panel="Settings",
+        show_default=False,
+    ),
 ]
 Deterministic = Annotated[bool, _flag("--deterministic", "Settings", "Reduce with the same bits for any buckets.")]
-Bucketing = Annotated[BucketingName | None, _flag("--bucketing", "Settings", "fine: one byte counter for all dtypes.")]
+Bucketing = Annotated[
+    settings.Bucketing | None, _flag("--bucketing", "Settings", "fine: one byte counter for all dtypes.")
+]
 TorchVersion = Annotated[str | None, _flag("--torch-version", "Settings", "The torch that will train.", "VERSION")]
 
 Bandwidth = Annotated[float, _flag("--bandwidth", "What if", "Multiply the bandwidth.", "FACTOR")]
 Latency = Annotated[float, _flag("--latency", "What if", "Multiply the latency.", "FACTOR")]
 ComputeSpeed = Annotated[float, _flag("--compute-speed", "What if", "Multiply the speed of compute.", "FACTOR")]
 AccumulationSteps = Annotated[int | None, _flag("--accumulation-steps", "What if", "Microbatches in a step.", "N")]
-Compression = Annotated[CompressionName | None, _flag("--compression", "What if", "Send 16-bit gradients.")]
+Compression = Annotated[settings.Compression | None, _flag("--compression", "What if", "Send 16-bit gradients.")]
 
 Nproc = Annotated[int | None, _flag("--nproc", "Ranks", "Start local ranks. Leave out under torchrun or srun.", "N")]
 Link = Annotated[str | None, _flag("--link", "Ranks", "Put local ranks behind links such as 1gbit.", "RATE")]
@@ -121,18 +106,16 @@ class Setup:
     """The flags that set a strategy up."""
 
     ddp: Ddp = None
-    fsdp: Fsdp = None
+    others: Set = None
     deterministic: Deterministic = False
     bucketing: Bucketing = None
     compression: Compression = None
 
-    def keywords(self, strategy: StrategyName | None = None) -> dict[str, Any]:
+    def keywords(self, strategy: str | None = None) -> dict[str, Any]:
         """Only those that were given, so that none overrides a plan's or is foreign to the strategy."""
-        choices = {"strategy": strategy, "bucketing": self.bucketing, "compression": self.compression}
-        modes = {name: value_of(choice) for name, choice in choices.items()} | {"deterministic": self.deterministic}
-        return (
-            ddp_keywords(self.ddp) | fsdp_keywords(self.fsdp) | {name: value for name, value in modes.items() if value}
-        )
+        choices: dict[str, Any] = {"strategy": strategy, "bucketing": self.bucketing, "compression": self.compression}
+        modes = {name: value for name, value in (choices | {"deterministic": self.deterministic}).items() if value}
+        return ddp_keywords(self.ddp) | other_keywords(self.others) | modes
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -156,16 +139,12 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return flat_command
 
 
-def value_of(choice: Enum | None) -> Any:
-    return choice and choice.value
-
-
 def ddp_keywords(pairs: list[str] | None) -> dict[str, Any]:
     """`KEY=VALUE` pairs as keywords. Values are Python literals, or true and false in any case."""
     keywords = {}
     for pair in pairs or ():
         key, equals, text = (part.strip() for part in pair.partition("="))
-        if key in PLACEMENT_KEYWORDS:
+        if key in settings.PLACEMENT_KEYWORDS:
             raise InputError(f"--ddp {key} belongs to one process, and ddpsim sets it itself; leave it out")
         try:
             keywords[key] = ast.literal_eval(text.capitalize() if text.isalpha() else text if equals else "")
@@ -177,13 +156,18 @@ def ddp_keywords(pairs: list[str] | None) -> dict[str, Any]:
     return checked_ddp_kwargs(keywords)
 
 
-def fsdp_keywords(pairs: list[str] | None) -> dict[str, Any]:
+def other_keywords(pairs: list[str] | None) -> dict[str, Any]:
     """`KEY=VALUE` pairs as keywords. A value is a whole number, true or false, or else a name such as bfloat16."""
+    records = [strategy.settings_type for strategy in STRATEGIES.values()]
+    plain = dict.fromkeys(
+        each.name for record in records for each in fields(record) if each.name not in record.saved_types
+    )
+    known = [key for key in plain if key not in {each.name for each in fields(DdpSettings)}]
     keywords: dict[str, Any] = {}
     for pair in pairs or ():
         key, equals, text = (part.strip() for part in pair.partition("="))
-        if not equals or key not in _FSDP_KEYWORDS:
-            raise InputError(f"--fsdp {pair} is not KEY=VALUE with one of {', '.join(_FSDP_KEYWORDS)}")
+        if not equals or key not in known:
+            raise InputError(f"--set {pair} is not KEY=VALUE with one of {', '.join(known)}")
         word = {"true": True, "false": False}.get(text.lower(), text.strip("'\"").removeprefix("torch."))
         keywords[key] = int(text) if re.fullmatch("[0-9]{1,9}", text) else word
     return keywords

@@ -29,7 +29,7 @@ class Ranks:
         """Refuses now what `run` would, for a command that has other long work to do first."""
         from ddpsim_torch.launch.launcher import check_rank_options
 
-        check_rank_options(nproc=self.nproc, link=self.link, timeout_s=self.timeout_s, device=self.device.value)
+        check_rank_options(nproc=self.nproc, link=self.link, timeout_s=self.timeout_s, device=self.device)
 
     @contextmanager
     def refusing_together(self) -> Iterator[None]:
@@ -50,7 +50,7 @@ class Ranks:
                 partial(_unless_refused, work, refusal) if self.launched else work,
                 nproc=self.nproc,
                 link=self.link,
-                device=self.device.value,
+                device=self.device,
                 timeout_s=self.timeout_s,
                 on_progress=on_progress,
             )[0]

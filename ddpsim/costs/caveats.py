@@ -8,6 +8,7 @@ from ddpsim.costs.traced import slower_than_benchmark
 from ddpsim.data.clocks import HostTimes
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.gpus import gpu_called
+from ddpsim.data.overheads import CollectiveKind, spelled
 from ddpsim.data.workload import Workload
 
 _HOST_FORWARD_S, _HOST_BACKWARD_S = 60e-6, 100e-6
@@ -46,10 +47,12 @@ def assumed_host(workload: Workload) -> HostTimes:
     )
 
 
-def assumptions(workload: Workload, collectives: Mapping[str, Price], host: HostTimes | None) -> tuple[str, ...]:
-    """What this step assumes beyond the inputs' own defaults. `collectives` are those that it uses, by name."""
+def assumptions(
+    workload: Workload, collectives: Mapping[CollectiveKind, Price], host: HostTimes | None
+) -> tuple[str, ...]:
+    """What this step assumes beyond the inputs' own defaults. `collectives` are those that it uses."""
     found = []
-    if derived := [name for name, price in collectives.items() if price.assumed]:
+    if derived := [spelled(kind) for kind, price in collectives.items() if price.assumed]:
         found.append(f"The times of {' and '.join(derived)} are derived from those of the all-reduce.")
     if host and not workload.host:
         found.append("The workload has no host times, so the host is taken to issue its work at a usual pace.")

@@ -93,10 +93,6 @@ class Prices:
             assumed=source.times_of(kind) is None,
         )
 
-    def sharded_step_uses_own(self, deterministic: bool) -> bool:
-        """Gloo's own reduce-scatter sends as much as an all-reduce, so there the sharded step never uses it."""
-        return deterministic or self.cluster.backend == "gloo"
-
     def step_range_s(self, step_s: float, communication_s: float, exposed_s: float) -> tuple[float, float]:
         """The times that the real step should lie between, four times in five. The arguments are the timeline's.
 

@@ -10,8 +10,7 @@ from typing import Any
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.display import Displayed
 from ddpsim.data.gpus import gpu_spec_of
-from ddpsim.data.plan import Plan
-from ddpsim.data.settings import StrategyName
+from ddpsim.data.plan import Lever, Plan
 from ddpsim.data.workload import Workload
 from ddpsim.units import format_bytes
 
@@ -74,7 +73,7 @@ class Option:
     """None where the plan's memory or the device's is not known."""
 
     @property
-    def strategy(self) -> StrategyName:
+    def strategy(self) -> str:
         return self.plan.strategy
 
     @property
@@ -108,17 +107,6 @@ class Option:
         return per_step * self.plan.cluster.world_size / self.step_s if per_step and self.step_s else None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Lever:
-    change: str
-    """As keywords, such as `compression="bf16"`."""
-    step_s: float
-    step_range_s: tuple[float, float] | None = None
-    speedup: float
-    """In samples a second, over the best option."""
-    cost: str
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Advice(Displayed):
     verdict: str
@@ -126,7 +114,7 @@ class Advice(Displayed):
     best: Plan | None
     """The fastest plan that fits and leaves the arithmetic alone."""
     options: tuple[Option, ...]
-    """In the order ddp, sharded, fsdp. A strategy that the workload cannot be planned for is left out, with a note."""
+    """DDP's first. A strategy that the workload cannot be planned for is left out, with a note."""
     levers: tuple[Lever, ...] = ()
     """Largest gain first."""
     remedies: tuple[str, ...] = ()

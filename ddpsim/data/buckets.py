@@ -1,4 +1,4 @@
-"""DDP's rule for dealing gradients into buckets, which the sharded step follows too."""
+"""DDP's rule for dealing gradients into buckets, which every strategy with bucket caps follows."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddpsim.data.curve import Floats
-from ddpsim.data.settings import DEFAULT_CAPS_BYTES, BucketSettings, DdpSettings, torch_release
+from ddpsim.data.settings import BucketSettings
 from ddpsim.data.workload import Gradient
 
 Slice = tuple[int, int, int]
@@ -47,7 +47,7 @@ class BucketOrder:
         self, gradients: Sequence[Gradient], settings: BucketSettings, torch_version: str | None = None
     ) -> None:
         self.gradients = gradients
-        self.reversed = fills_in_reverse(settings)
+        self.reversed = settings.fills_in_reverse
         """The buckets fill in registration order, and launch in reverse."""
         count = len(gradients)
         places = [count - i if gradient.index is None else gradient.index for i, gradient in enumerate(gradients)]
@@ -69,7 +69,7 @@ class BucketOrder:
         """Where each dtype starts in `indices`."""
         self.offsets = [self._running_bytes(indices) for indices in self.by_dtype]
         self.shared_offsets = self.offsets[0] if len(self.dtypes) == 1 else self._running_bytes(order)
-        self.fine = isinstance(settings, DdpSettings) and settings.bucketing == "fine" and len(self.dtypes) > 1
+        self.fine = settings.counts_dtypes_together and len(self.dtypes) > 1
 
         self.counters = [self.shared_offsets] if self.fine else self.offsets
         """The running byte totals that are held against the caps."""
@@ -78,9 +78,7 @@ class BucketOrder:
         self._counted_offsets = self.shared_offsets if self.fine else self.offsets[self.largest_dtype]
         self.counted = (order if self.fine else self.by_dtype[self.largest_dtype])[:: -1 if self.reversed else 1]
         """The gradients whose bytes a plan's caps count, in launch order."""
-        is_old = isinstance(settings, DdpSettings) and torch_version and torch_release(torch_version) < (2, 4)
-        self.forced_caps: Caps = DEFAULT_CAPS_BYTES[:1] if is_old and not self.fine else ()
-        """Before torch 2.4 the first bucket closes at 1 MiB, whatever `bucket_cap_mb` says (pytorch#121640)."""
+        self.forced_caps: Caps = () if self.fine else settings.forced_caps(torch_version)
         self._layouts: dict[Caps, Layout] = {}
 
     def layout(self, caps: Caps) -> Layout:
@@ -175,10 +173,6 @@ class BucketOrder:
 
     def _last_place(self, bucket: Slice) -> int:
         return self._places[bucket[0]][bucket[2] - 1]
-
-
-def fills_in_reverse(settings: BucketSettings) -> bool:
-    return isinstance(settings, DdpSettings) and settings.searches_unused
 
 
 def fill(offsets: Sequence[int], caps: Sequence[int]) -> tuple[list[int], bool]:

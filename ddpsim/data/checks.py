@@ -1,5 +1,6 @@
 """Range checks for the data classes, with limits set well above real use."""
 
+import difflib
 import numbers
 from collections.abc import Collection
 
@@ -44,3 +45,9 @@ def check_type(field: str, value: object, kind: type) -> None:
             f"{field} is a {type(value).__name__}, not a ddpsim.{name}; check the order of the arguments, "
             f"and read a file with ddpsim.{name}.load(path)"
         )
+
+
+def way_out(name: str, known: Collection[str], otherwise: str = "") -> str:
+    """The end of an error about an unknown name: the nearest known one, or else all of them."""
+    close = difflib.get_close_matches(str(name), known, n=1)
+    return f"did you mean {close[0]}?" if close else otherwise or f"choose from {', '.join(known)}"

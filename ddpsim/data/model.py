@@ -42,6 +42,8 @@ class FrozenWeight:
     size_bytes: int
     dtype: str = "float32"
     """Any of torch's, such as `uint8` for quantized weights."""
+    aliases: tuple[str, ...] = ()
+    """Its other names, if it is tied."""
 
     def __post_init__(self) -> None:
         check_count(f"size_bytes of the frozen weight {self.name!r}", self.size_bytes, high=MAX_BYTES)

@@ -111,3 +111,7 @@ class Reduction:
 
 def contention_field(kind: CollectiveKind) -> str:
     return "contention" if kind == "all_reduce" else f"{kind}_contention"
+
+
+def spelled(kind: CollectiveKind) -> str:
+    return kind.replace("_", "-")

@@ -6,19 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddpsim.data.checks import check_seconds
+from ddpsim.data.checks import check_choice, check_seconds
 from ddpsim.data.cluster import Cluster
-from ddpsim.data.code import code_for
 from ddpsim.data.display import Displayed
-from ddpsim.data.settings import (
-    CAP_KEYWORDS,
-    BucketSettings,
-    DdpSettings,
-    Settings,
-    StrategyName,
-    as_ddp,
-    checked_ddp_kwargs,
-)
+from ddpsim.data.settings import BASELINE, CAP_KEYWORDS, BucketSettings, Settings
 from ddpsim.data.timeline import Bucket, Interval
 from ddpsim.data.workload import Gradient, Workload
 from ddpsim.errors import InputError, warn
@@ -28,8 +19,6 @@ BEST_CAP = "best single cap"
 PLAN = "plan"
 YOUR_SETTING = "your setting"
 BEST_DDP = "best DDP plan"
-MEGATRON = "Megatron's size rule"
-FSDP_DEFAULT = "FSDP2's default"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,19 +32,31 @@ class Baseline:
     step_s: float
     stressed_s: Mapping[str, float] = field(default_factory=dict)
     """The step time if `bandwidth`, `latency` or `compute` speed is 20% off, in the direction that hurts."""
-    strategy: StrategyName = "ddp"
+    strategy: str = BASELINE
 
     def __post_init__(self) -> None:
-        checked_ddp_kwargs(self.cap_kwargs)
+        for key in self.cap_kwargs:
+            check_choice("a key of cap_kwargs", key, CAP_KEYWORDS)
+        BucketSettings(**self.cap_kwargs)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Switch:
-    """A change other than bucket sizes, and the step time with it."""
+class Lever:
+    """A further change that would make the step faster: one of a plan's `switches`, or of advice's `levers`."""
 
     change: str
+    """As keywords, such as `compression="bf16"`."""
     step_s: float
     caveat: str
+    """What it costs, or when it may be used."""
+    step_range_s: Interval | None = None
+    speedup: float | None = None
+    """In advice: samples a second, over those of the recommended plan."""
+
+    @property
+    def cost(self) -> str:
+        """The `caveat`, by its name in advice."""
+        return self.caveat
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -81,7 +82,7 @@ class Plan(Displayed):
     baselines: tuple[Baseline, ...]
     stressed_s: dict[str, float] = field(default_factory=dict)
     """As for a `Baseline`."""
-    switches: tuple[Switch, ...] = ()
+    switches: tuple[Lever, ...] = ()
     torch_version: str | None = None
     notes: tuple[str, ...] = ()
     """Warnings, the workload's and the cluster's included."""
@@ -111,7 +112,7 @@ class Plan(Displayed):
         return f"<Plan for {self.workload.name!r}: {len(self.buckets)} buckets, {self.step_s:.6g} s>"
 
     @property
-    def strategy(self) -> StrategyName:
+    def strategy(self) -> str:
         return self.settings.strategy
 
     @property
@@ -134,13 +135,6 @@ class Plan(Displayed):
         kept = {key: value for key, value in self.settings.keywords.items() if key not in self.searched}
         return self.settings.parse(kept)
 
-    def settings_of(self, baseline: str) -> Settings:
-        """The settings that a baseline was simulated with."""
-        found = self.baseline(baseline)
-        same = self.given_settings if found.strategy == self.strategy else as_ddp(self.settings)
-        same = same.for_workload(self.workload)
-        return same.with_caps(**found.cap_kwargs) if isinstance(same, BucketSettings) else same
-
     def check_fits(self, gradients: Sequence[Gradient], *, by_name: bool = True) -> None:
         """Refuses gradients of another model, as closely as the plan's workload knows its own."""
         if difference := _difference(self.workload, gradients, by_name):
@@ -151,24 +145,24 @@ class Plan(Displayed):
 
     def ddp_kwargs(self) -> dict[str, Any]:
         """Keywords that make stock DistributedDataParallel use these buckets."""
-        if not isinstance(self.settings, DdpSettings):
+        if self.strategy != BASELINE:
             raise InputError(
                 f"this plan is for the {self.strategy!r} strategy, which DDP's keywords cannot express; "
                 "use ddpsim.prepare(model, optimizer, plan)"
             )
-        if self.settings.regroups(self.workload):
+        if (keywords := self.settings.stock_ddp_kwargs(self.workload)) is None:
             raise InputError(
                 "stock DDP cannot build fine-grained buckets over several dtypes; use ddpsim.wrap(model, plan)"
             )
         if self.deterministic:
             warn("these keywords only set the buckets; deterministic reduction needs ddpsim.wrap(model, plan)")
-        if self.settings.compression:
+        if "compression" in self.settings.keywords:
             warn("these keywords only set the buckets; compression needs a comm hook or ddpsim.wrap(model, plan)")
-        return self.settings.ddp_kwargs
+        return keywords
 
     def code(self) -> str:
         """The code to paste into a training script."""
-        return code_for(self.settings, self.workload, self.buckets, self.cluster.world_size)
+        return self.settings.code(self.workload, [bucket.params for bucket in self.buckets], self.cluster.world_size)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         from ddpsim.formats.native import save

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from ddpsim.data.display import Displayed
 from ddpsim.data.model import Levels
-from ddpsim.data.settings import StrategyName
+from ddpsim.data.settings import BASELINE
 
 Interval = tuple[float, float]
 SpanKind = Literal["accumulation", "forward", "backward", "copy", "clip", "optimizer", "exchange"]
@@ -56,7 +56,7 @@ class Timeline(Displayed):
     host_spans: tuple[Span, ...] = ()
     """When the host issues the work, where it has a clock of its own. A host that runs ahead starts before zero."""
     name: str = "step"
-    strategy: StrategyName = "ddp"
+    strategy: str = BASELINE
     measured: bool = False
     p95_step_s: float | None = None
     """Set when ranks were simulated apart; the timeline is then the step of median length."""

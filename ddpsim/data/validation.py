@@ -15,6 +15,7 @@ from ddpsim.data.checks import check_count, check_number
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.display import Displayed
 from ddpsim.data.plan import BEST_CAP, DEFAULT, PLAN, YOUR_SETTING, Plan
+from ddpsim.data.settings import BASELINE
 from ddpsim.data.timeline import Interval, Timeline
 from ddpsim.errors import InputError, warn
 from ddpsim.units import format_seconds
@@ -218,8 +219,8 @@ class Validation(Displayed):
         return "inconclusive" if other.name in self.same_buckets_as else self._speedup_over(other).outcome(self.rounds)
 
     def _measurement(self) -> str:
-        rival, strategy = self._deciding_trial, self.plan.strategy if self.plan else "ddp"
-        plan = "plan" if strategy == "ddp" else f"{strategy} plan"
+        rival, strategy = self._deciding_trial, self.plan.strategy if self.plan else BASELINE
+        plan = "plan" if strategy == BASELINE else f"{strategy} plan"
         measured = f"{plan} measured {format_seconds(self.trial(PLAN).measured_s)} a step"
         if self.failures:
             return f"Failed: {self.failures[0]} The {measured}."

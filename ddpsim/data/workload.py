@@ -430,3 +430,8 @@ class Workload(Displayed):
         from ddpsim.formats.workload_presets import workload_preset
 
         return workload_preset(name)
+
+
+def cast_ratio(wanted: str | None, dtype: str) -> float:
+    """The bytes in the `wanted` dtype for each byte of this one. Only real floating-point tensors are cast."""
+    return DTYPE_BYTES[wanted] / DTYPE_BYTES[dtype] if wanted and "float" in dtype and dtype in DTYPE_BYTES else 1.0

@@ -1,7 +1,6 @@
 """ddpsim's own JSON files."""
 
 import dataclasses
-import difflib
 import json
 import re
 from collections.abc import Mapping
@@ -9,12 +8,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ddpsim.data.checks import way_out
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import DdpSettings, FsdpUnit, Settings, parse_settings
+from ddpsim.data.settings import Settings
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim.formats.files import PathLike, read_text, reading, write_text
+from ddpsim.strategies import settings_type_of
 
 VERSION = 1
 MAX_NESTING = 32
@@ -41,7 +42,7 @@ def to_document(value: Workload | Cluster | Plan) -> dict[str, Any]:
 def to_plain(value: Any) -> Any:
     """Data classes as JSON values, leaving out fields that hold their default."""
     if isinstance(value, Settings):
-        return _plain_settings(value)
+        return to_plain(value.saved)
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {field.name: to_plain(item) for field, item in fields if item != _default_of(field)}
@@ -107,22 +108,15 @@ def convert(fields: Any, kind: type[Checked]) -> Checked:
     return value
 
 
-def _plain_settings(settings: Settings) -> dict[str, Any]:
-    """DDP's own keywords stand apart from ddpsim's, so that a script can pass them on as they are."""
-    keywords: dict[str, Any] = to_plain(settings.keywords)
-    if not isinstance(settings, DdpSettings):
-        return {"strategy": settings.strategy, **keywords}
-    stock = {key: keywords.pop(key) for key in settings.ddp_kwargs}
-    return {"ddp_kwargs": stock, **keywords} if stock else keywords
-
-
 def _read_settings(_: type, written: Any) -> Settings:
     if not isinstance(written, dict) or not isinstance(stock := written.get("ddp_kwargs", {}), dict):
         raise InputError("the settings and their ddp_kwargs must be objects; make the plan again")
     keywords = {key: value for key, value in written.items() if key not in ("strategy", "ddp_kwargs")}
-    if "units" in keywords:
-        keywords["units"] = msgspec.convert(keywords["units"], tuple[FsdpUnit, ...])
-    return parse_settings(written.get("strategy", "ddp"), stock | keywords)
+    settings_type = settings_type_of(written.get("strategy"))
+    typed = {
+        key: msgspec.convert(keywords[key], kind) for key, kind in settings_type.saved_types.items() if key in keywords
+    }
+    return settings_type.parse(stock | keywords | typed)
 
 
 def _is_nested(value: Any) -> bool:
@@ -157,9 +151,7 @@ def _refuse_unknown_fields(written: Any, value: Any, place: str) -> None:
         known = value.__dataclass_fields__
         for key, item in written.items():
             if key not in known:
-                close = difflib.get_close_matches(key, known, n=1)
-                way_out = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
-                raise InputError(f"{place}{key} is not a known field; {way_out}")
+                raise InputError(f"{place}{key} is not a known field; {way_out(key, known)}")
             if _is_nested(item):
                 _refuse_unknown_fields(item, getattr(value, key), f"{place}{key}.")
     elif isinstance(value, tuple):

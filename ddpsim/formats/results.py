@@ -3,12 +3,10 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from ddpsim.data.advice import Advice
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import DdpSettings
 from ddpsim.data.timeline import Timeline
 from ddpsim.data.validation import Validation
 from ddpsim.errors import printable
@@ -17,14 +15,18 @@ from ddpsim.formats.files import PathLike, write_text
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
+def _fields(value: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in names}
+
+
 def _step_document(step: Timeline | Plan) -> dict[str, Any]:
-    return {name: getattr(step, name) for name in ("strategy", "step_s", "step_range_s", "peak_memory_bytes")}
+    return _fields(step, "strategy", "step_s", "step_range_s", "peak_memory_bytes")
 
 
 def _collectives_document(step: Timeline | Plan) -> dict[str, Any]:
     fields = ("params", "size_bytes", "ready_s", "start_s", "end_s")
     lists = {"buckets": step.buckets, "gathers": step.gathers}
-    return {key: [{name: getattr(each, name) for name in fields} for each in lists[key]] for key in lists}
+    return {key: [_fields(each, *fields) for each in lists[key]] for key in lists}
 
 
 def timeline_document(timeline: Timeline) -> dict[str, Any]:
@@ -40,14 +42,11 @@ def timeline_document(timeline: Timeline) -> dict[str, Any]:
 
 
 def plan_document(plan: Plan) -> dict[str, Any]:
-    settings = plan.settings
     return {
         **_step_document(plan),
         "default_step_s": plan.default_step_s,
         "lower_bound_s": plan.lower_bound_s,
-        "ddp_kwargs": settings.ddp_kwargs
-        if isinstance(settings, DdpSettings) and not settings.regroups(plan.workload)
-        else None,
+        "ddp_kwargs": plan.settings.stock_ddp_kwargs(plan.workload),
         "code": plan.code(),
         "deterministic": plan.deterministic,
         "world_size": plan.cluster.world_size,
@@ -55,7 +54,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "limit": plan.limit,
         "stressed_s": dict(plan.stressed_s),
         "baselines": [vars(baseline) | {"stressed_s": dict(baseline.stressed_s)} for baseline in plan.baselines],
-        "switches": [asdict(switch) for switch in plan.switches],
+        "switches": [_fields(switch, "change", "step_s", "caveat") for switch in plan.switches],
         **_collectives_document(plan),
         "notes": plan.notes,
     }
@@ -70,10 +69,8 @@ def advice_document(advice: Advice) -> dict[str, Any]:
         "world_size": advice.cluster.world_size,
         "memory_bytes": advice.limit and advice.limit.memory_bytes,
         "usable_bytes": advice.limit and advice.limit.usable_bytes,
-        "options": [
-            _step_document(each.plan) | {name: getattr(each, name) for name in rates} for each in advice.options
-        ],
-        "levers": [asdict(lever) for lever in advice.levers],
+        "options": [_step_document(each.plan) | _fields(each, *rates) for each in advice.options],
+        "levers": [_fields(lever, "change", "step_s", "step_range_s", "speedup", "cost") for lever in advice.levers],
         "remedies": advice.remedies,
         "notes": advice.notes,
     }

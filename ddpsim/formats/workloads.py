@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from ddpsim.data.checks import check_type
-from ddpsim.data.settings import checked_ddp_kwargs, torch_release
+from ddpsim.data.settings import torch_release
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim.formats import native
@@ -15,6 +15,7 @@ from ddpsim.formats.files import PathLike, reading
 from ddpsim.formats.trace.events import read_trace
 from ddpsim.formats.trace.stream import head_of, is_gzipped
 from ddpsim.formats.trace.workload import workload_of
+from ddpsim.strategies.ddp import checked_ddp_kwargs
 from ddpsim.units import format_seconds
 
 MAX_FILES_READ = 8

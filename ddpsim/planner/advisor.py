@@ -6,31 +6,34 @@ candidates, one simulated step each sorts them, and only the winner is planned i
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ddpsim.data.advice import Advice, Lever, MemoryLimit, Option, memory_caveat
+from ddpsim.data.advice import Advice, MemoryLimit, Option, memory_caveat
 from ddpsim.data.checks import MAX_BYTES, check_number, check_type
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.gpus import gpu_spec_of
 from ddpsim.data.model import GpuSpec
-from ddpsim.data.plan import Plan
-from ddpsim.data.settings import DdpSettings, FsdpSettings, Settings, ShardedSettings, without_caps
+from ddpsim.data.plan import Lever, Plan
+from ddpsim.data.settings import BASELINE, Settings
 from ddpsim.data.timeline import Timeline
 from ddpsim.data.workload import MAX_ACCUMULATION_STEPS, Workload
 from ddpsim.errors import InputError, warn
+from ddpsim.planner import verdicts
 from ddpsim.planner.planning import quiet_plan
+from ddpsim.planner.verdicts import needs, title_of
+from ddpsim.strategies import STRATEGIES
+from ddpsim.strategies.base import Aim, Keywords
+from ddpsim.strategies.ddp import as_ddp
 from ddpsim.strategies.simulation import simulate_settings
-from ddpsim.units import format_bytes, format_seconds
+from ddpsim.units import format_bytes
 
-STRATEGY_NAMES = {"ddp": "DDP", "sharded": "the sharded step", "fsdp": "FSDP2"}
 TARGET_EFFICIENCY = 0.8
 FASTER_LINK = 1.5
 """The factor on the bandwidth that shows how much the step depends on the link."""
 _WORTH_LISTING = 1.005
 _WORTH_SWITCHING = 1.02
 """Another strategy must be this much faster to be worth its changes to the script."""
-_SMALL_GAIN = 0.05
 _MAX_ACCUMULATION = 256
 _MAX_WORLD_SIZE = 2**14
 
@@ -62,11 +65,11 @@ def advise(workload: Workload, cluster: Cluster, *, memory_bytes: float | None =
     elif advisor.limit is None:
         notes.append("Memory was not checked: the device's is not known. Give memory_bytes, or --memory.")
     advice = Advice(
-        verdict=_verdict(best, options, leanest, advisor.limit),
+        verdict=verdicts.among_options(best, options, leanest, advisor.limit),
         best=best.plan if best else None,
         options=tuple(options),
         levers=advisor.levers(best, usable) if best else (),
-        remedies=() if best else tuple(advisor.remedies(leanest.plan)),
+        remedies=() if best else tuple(advisor.remedies(options, leanest.plan)),
         limit=advisor.limit,
         keywords=keywords,
         notes=tuple(notes),
@@ -92,46 +95,41 @@ class Advisor:
 
     def options(self) -> tuple[list[Option], list[str]]:
         """Each strategy's option, and a note for each that has none."""
-        ddp, *others = _settings_of_each(self.keywords).values()
+        ddp, *others = settings_of_each(self.keywords)
         options, notes = [self.option(ddp)], []
         for settings in others:
             try:
-                options.append(self.option(settings))
+                options.append(self.option(settings, options[0].plan if as_ddp(settings) == ddp else None))
             except InputError as error:
-                notes.append(f"{_name(settings.strategy, first=True)} was left out: {error}")
+                notes.append(f"{title_of(settings.strategy, first=True)} was left out: {error}")
         return options, notes
 
-    def option(self, settings: Settings) -> Option:
-        plan = quiet_plan(self.workload, self.cluster, settings, self.keywords.get("torch_version"))
+    def option(self, settings: Settings, ddp: Plan | None = None) -> Option:
+        plan = quiet_plan(self.workload, self.cluster, settings, self.keywords.get("torch_version"), ddp)
         return Option(plan, self._fits(plan))
 
     def levers(self, best: Option, usable: Sequence[Option]) -> tuple[Lever, ...]:
         found = [self._accumulation(best, usable), self._rounded_gradients(best, usable)]
         found += [self._rounded_weights(best), self._faster_link(best)]
         found += [
-            Lever(
-                change=_change(switch.change, option, best),
-                step_s=switch.step_s,
-                speedup=_ratio(best.step_s, switch.step_s),
-                cost=switch.caveat,
-            )
+            replace(switch, change=_change(switch.change, option, best), speedup=_ratio(best.step_s, switch.step_s))
             for option in usable
             for switch in option.plan.switches
         ]
-        worthwhile = (lever for lever in found if lever and lever.speedup >= _WORTH_LISTING)
-        return tuple(sorted(worthwhile, key=lambda lever: -lever.speedup))
+        worthwhile = (lever for lever in found if lever and (lever.speedup or 0) >= _WORTH_LISTING)
+        return tuple(sorted(worthwhile, key=lambda lever: -(lever.speedup or 0)))
 
-    def remedies(self, leanest: Plan) -> list[str]:
-        """Each change that would make the leanest plan fit: on its own, or failing that, beside 16-bit weights."""
-        settings = leanest.settings
-        found = [*self._leaner_settings(settings), *self._smaller_jobs(settings)]
-        if not found and isinstance(settings, FsdpSettings) and not settings.param_dtype:
-            halved = replace(settings, param_dtype="bfloat16")
-            found = [f'With param_dtype="bfloat16" under FSDP2: {each}' for each in self._smaller_jobs(halved)]
+    def remedies(self, options: Sequence[Option], leanest: Plan) -> list[str]:
+        """Each change that would make a plan fit: on its own, or failing that, beside leaner keywords."""
+        found = [*self._leaner_settings(options), *self._smaller_jobs(leanest)]
+        if not found and (keywords := _keywords_for("less memory", leanest)):
+            leaner = replace(leanest, settings=leanest.settings.overridden(keywords))
+            where = f"With {_spelled(keywords)} under {title_of(leanest.strategy)}"
+            found = [f"{where}: {each}" for each in self._smaller_jobs(leaner)]
         return found or ["No one change is enough. Combine more ranks, a smaller batch, checkpointing and LoRA."]
 
-    def _smaller_jobs(self, settings: Settings) -> list[str]:
-        found = [self._more_ranks(settings)]
+    def _smaller_jobs(self, plan: Plan) -> list[str]:
+        settings, found = plan.settings, [self._more_ranks(plan)]
         if self.workload.activations and (share := self._affordable_activations(settings)):
             samples = int(share * (self.workload.batch_samples or 0))
             found += [
@@ -191,36 +189,31 @@ class Advisor:
     def _rounded_gradients(self, best: Option, usable: Sequence[Option]) -> Lever | None:
         if best.plan.deterministic or all(gradient.dtype.endswith("float16") for gradient in self.workload.gradients):
             return None
-        changes = {
-            option: {"reduce_dtype": "bfloat16"} if option.strategy == "fsdp" else {"compression": "bf16"}
-            for option in usable
-            if not option.plan.settings.keywords.keys() & {"compression", "bucketing", "reduce_dtype", "param_dtype"}
-        }
+        changes = {option: change for option in usable if (change := _keywords_for("16-bit gradients", option.plan))}
         cost = "16-bit reduction: gradients are rounded to bfloat16, which changes the results a little"
         return self._keyword_lever(best, changes, cost)
 
     def _rounded_weights(self, best: Option) -> Lever | None:
-        if best.strategy != "fsdp" or best.plan.settings.keywords.keys() & {"param_dtype", "reduce_dtype"}:
+        if not (change := _keywords_for("16-bit weights", best.plan)):
             return None
         if all(gradient.dtype.endswith("float16") for gradient in self.workload.gradients):
             return None
         cost = "weights are gathered, and used, in bfloat16; the optimizer keeps float32 ones"
-        return self._keyword_lever(best, {best: {"param_dtype": "bfloat16", "reduce_dtype": "float32"}}, cost)
+        return self._keyword_lever(best, {best: change}, cost)
 
     def _keyword_lever(self, best: Option, changes: Mapping[Option, Mapping[str, str]], cost: str) -> Lever | None:
         if (changed := self._best_with(best, changes)) is None:
             return None
         change = next(change for option, change in changes.items() if option.strategy == changed.strategy)
-        return _lever(", ".join(f'{key}="{value}"' for key, value in change.items()), changed, best, cost)
+        return _lever(_spelled(change), changed, best, cost)
 
     def _faster_link(self, best: Option) -> Lever | None:
         changed = replace(self, cluster=self.cluster.scaled(bandwidth=FASTER_LINK))._best_with(best, {best: {}})
         cost = f"a faster link: other hardware, with {FASTER_LINK:g} times the bandwidth"
         return _lever(f"bandwidth={FASTER_LINK:g}", changed, best, cost) if changed else None
 
-    def _more_ranks(self, settings: Settings) -> str | None:
-        if isinstance(settings, FsdpSettings):
-            settings = replace(settings, shard_size=None)
+    def _more_ranks(self, plan: Plan) -> str | None:
+        settings = STRATEGIES[plan.strategy].on_more_ranks(plan.settings)
         world_size = self.cluster.world_size
         while (world_size := 2 * world_size) <= _MAX_WORLD_SIZE:
             try:
@@ -228,17 +221,15 @@ class Advisor:
             except InputError:  # a cluster that was measured on one rank
                 return None
             if self._fits(step):
-                return f"More ranks: on {world_size:,}, {_name(settings.strategy)} {_needs(step)}."
+                return f"More ranks: on {world_size:,}, {title_of(settings.strategy)} {needs(step)}."
         return None
 
-    def _leaner_settings(self, settings: Settings) -> Iterator[str]:
-        ddp = _settings_of_each(self.keywords)["ddp"].overridden({"gradient_as_bucket_view": True})
-        if self._fits(step := self._step(ddp)):
-            yield f"gradient_as_bucket_view=True: DDP then {_needs(step)}."
-        if isinstance(settings, FsdpSettings) and not settings.param_dtype:
-            step = self._step(replace(settings, param_dtype="bfloat16"))
-            if self._fits(step):
-                yield f'param_dtype="bfloat16": FSDP2 then {_needs(step)}, and computes with 16-bit weights.'
+    def _leaner_settings(self, options: Sequence[Option]) -> Iterator[str]:
+        for option in options:
+            keywords = _keywords_for("less memory", option.plan)
+            if keywords and self._fits(step := self._step(option.plan.settings.overridden(keywords))):
+                cost = ", and computes with 16-bit weights" if _keywords_for("16-bit weights", option.plan) else ""
+                yield f"{_spelled(keywords)}: {title_of(option.strategy)} then {needs(step)}{cost}."
 
     def _affordable_activations(self, settings: Settings) -> float:
         """The largest share of the activations with which the step fits, in whole per cent."""
@@ -254,32 +245,36 @@ class Advisor:
         optimizer, peak_bytes = self.workload.optimizer, self._step(settings).peak_memory_bytes
         if self.limit is None or peak_bytes is None:
             return None
-        sharing = 1 if isinstance(settings, DdpSettings) else self.cluster.world_size
+        sharing = 1 if settings.strategy == BASELINE else self.cluster.world_size
         saved_bytes = (self.workload.size_bytes + (optimizer.state_bytes if optimizer else 0)) / sharing
         left_bytes = peak_bytes - saved_bytes
         if left_bytes > self.limit.usable_bytes:
             return None
         return (
-            f"LoRA: without the weights' gradients and optimizer state, {_name(settings.strategy)} needs about "
+            f"LoRA: without the weights' gradients and optimizer state, {title_of(settings.strategy)} needs about "
             f"{format_bytes(left_bytes)}. It trains small adapters, and not the weights."
         )
 
 
-def _settings_of_each(keywords: Mapping[str, Any]) -> dict[str, Settings]:
-    """A keyword goes to each strategy that takes it. Caps are what the script uses now, so they go to DDP alone."""
+def settings_of_each(keywords: Mapping[str, Any]) -> list[Settings]:
+    """Each strategy's, in the registry's order. A keyword goes to each that takes it, or else DDP refuses it."""
     if "strategy" in keywords:
         raise InputError("advise compares all strategies; leave strategy out, or call plan(strategy=...) for one")
     given = {key: value for key, value in keywords.items() if key != "torch_version"}
 
-    def taken_by(record: type[Settings]) -> dict[str, Any]:
-        return {each.name: given[each.name] for each in fields(record) if each.name in given}
+    shares = {name: strategy.settings_type.taken(given) for name, strategy in STRATEGIES.items()}
+    shares[BASELINE] |= {key: value for key, value in given.items() if all(key not in each for each in shares.values())}
+    return [STRATEGIES[name].settings_type.parse(share) for name, share in shares.items()]
 
-    fsdp_only = taken_by(FsdpSettings).keys() - taken_by(DdpSettings).keys()
-    return {
-        "ddp": DdpSettings.parse({key: value for key, value in given.items() if key not in fsdp_only}),
-        "sharded": ShardedSettings.parse(without_caps(taken_by(ShardedSettings))),
-        "fsdp": FsdpSettings.parse(taken_by(FsdpSettings)),
-    }
+
+def _keywords_for(aim: Aim, plan: Plan) -> Keywords | None:
+    return STRATEGIES[plan.strategy].levers(plan.settings).get(aim)
+
+
+def _spelled(keywords: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f'{key}="{value}"' if isinstance(value, str) else f"{key}={value}" for key, value in keywords.items()
+    )
 
 
 def _with_memory(workload: Workload, cluster: Cluster, memory_bytes: int) -> Workload:
@@ -312,46 +307,12 @@ def _lever(keywords: str, changed: Option, best: Option, cost: str) -> Lever:
         step_s=changed.step_s,
         step_range_s=changed.step_range_s,
         speedup=samples * _ratio(best.step_s, changed.step_s),
-        cost=cost,
+        caveat=cost,
     )
 
 
 def _change(keywords: str, changed: Option, best: Option) -> str:
     return keywords if changed.strategy == best.strategy else f'{keywords}, strategy="{changed.strategy}"'
-
-
-def _verdict(best: Option | None, options: Sequence[Option], leanest: Option, limit: MemoryLimit | None) -> str:
-    usable = format_bytes(limit.usable_bytes) if limit else ""
-    ddp = options[0]
-    if best is None:
-        return (
-            f"Nothing fits: even {_name(leanest.strategy)} {_needs(leanest.plan)} on each rank, "
-            f"and there is room for {usable}."
-        )
-    if best is ddp:
-        rivals = [option for option in options[1:] if option.fits is not False]
-        return f"Use DDP{': no other strategy is faster' if rivals else ''}. {ddp.plan.verdict}"
-    text = f"Use {_name(best.strategy)}: a step takes {format_seconds(best.step_s)}"
-    if ddp.fits is False:
-        return (
-            f"{text} and {_needs(best.plan)} on each rank. "
-            f"DDP does not fit: it {_needs(ddp.plan)}, and there is room for {usable}."
-        )
-    text += f" instead of {format_seconds(ddp.plan.default_step_s)} with DDP's default"
-    if ddp.step_s < ddp.plan.default_step_s:
-        text += f", or {format_seconds(ddp.step_s)} with its best buckets"
-    if (gain := _ratio(ddp.step_s, best.step_s) - 1) < _SMALL_GAIN:
-        return f"{text}. DDP is only {gain:.1%} slower, so staying with it costs little."
-    return f"{text}."
-
-
-def _name(strategy: str, *, first: bool = False) -> str:
-    name = STRATEGY_NAMES[strategy]
-    return name[0].upper() + name[1:] if first else name
-
-
-def _needs(step: Plan | Timeline) -> str:
-    return f"needs {format_bytes(step.peak_memory_bytes or 0)}"
 
 
 def _ratio(before_s: float, after_s: float) -> float:

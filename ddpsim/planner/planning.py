@@ -7,44 +7,28 @@ from typing import Any
 from ddpsim.data.advice import memory_caveat
 from ddpsim.data.checks import check_type
 from ddpsim.data.cluster import Cluster
-from ddpsim.data.plan import (
-    BEST_CAP,
-    BEST_DDP,
-    DEFAULT,
-    FSDP_DEFAULT,
-    MEGATRON,
-    PLAN,
-    YOUR_SETTING,
-    Baseline,
-    Plan,
-    Switch,
-)
+from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, YOUR_SETTING, Baseline, Lever, Plan
 from ddpsim.data.settings import (
+    BASELINE,
     DEFAULT_CAPS_BYTES,
     Bucketing,
+    BucketSettings,
     Compression,
-    DdpSettings,
     Settings,
-    StrategyName,
-    as_ddp,
     caps_bytes_of,
-    parse_settings,
-    takes_cap_list,
     torch_release,
 )
 from ddpsim.data.workload import Workload
-from ddpsim.errors import InputError, warn
-from ddpsim.planner import advice
-from ddpsim.planner.fsdp_search import SEARCHED, best_fsdp
+from ddpsim.errors import warn
+from ddpsim.planner import verdicts
 from ddpsim.planner.search import TIE, Scorer, best_cap_bytes, best_cap_list, cap_kwargs_of, seeds
+from ddpsim.planner.settings_search import best_settings
 from ddpsim.planner.ties import ERROR, Stress, choose, leaner, resolution_of, stressed
 from ddpsim.simulator.results import critical_path
-from ddpsim.strategies.ddp import Ddp
-from ddpsim.strategies.fsdp import Fsdp
-from ddpsim.strategies.sharded import Sharded
-from ddpsim.strategies.simulation import strategy_for
-from ddpsim.strategies.strategy import BucketStrategy, Strategy
-from ddpsim.units import MIB
+from ddpsim.strategies import parse_settings, strategy_for
+from ddpsim.strategies.base import AnyStrategy, Keywords
+from ddpsim.strategies.buckets import BucketStrategy
+from ddpsim.strategies.ddp import as_ddp
 
 _EFFORT = 3000
 """Buckets to simulate in each part of the search, or one for each gradient if that is more."""
@@ -56,7 +40,7 @@ def plan(
     workload: Workload,
     cluster: Cluster,
     *,
-    strategy: StrategyName = "ddp",
+    strategy: str = BASELINE,
     deterministic: bool = False,
     torch_version: str | None = None,
     bucketing: Bucketing = "coarse",
@@ -75,19 +59,21 @@ def plan(
     return result
 
 
-def quiet_plan(workload: Workload, cluster: Cluster, settings: Settings, torch_version: str | None = None) -> Plan:
+def quiet_plan(
+    workload: Workload, cluster: Cluster, settings: Settings, torch_version: str | None = None, ddp: Plan | None = None
+) -> Plan:
+    """`ddp` is the plan for `as_ddp(settings)`, if the caller has made it already."""
     check_type("workload", workload, Workload)
     check_type("cluster", cluster, Cluster)
     torch_version = workload.torch_version if torch_version is None else torch_version
     if torch_version is not None:
         torch_release(torch_version)
     strategy = strategy_for(workload, cluster, settings, torch_version=torch_version)
-    if isinstance(strategy, Sharded):
-        return _plan_sharded(strategy)
-    if isinstance(strategy, Fsdp):
-        return _plan_fsdp(strategy)
-    assert isinstance(strategy, Ddp)
-    return _plan_ddp(strategy)
+    if settings.strategy == BASELINE:
+        ddp = None
+    elif ddp is None:
+        ddp = quiet_plan(workload, cluster, as_ddp(settings), torch_version)
+    return _plan_caps(strategy, ddp) if isinstance(strategy, BucketStrategy) else _plan_settings(strategy, ddp)
 
 
 def replan(plan: Plan, *, cluster: Cluster | None = None, **keywords: Any) -> Plan:
@@ -104,71 +90,48 @@ def cap_scores(plan: Plan, caps_bytes: Sequence[int]) -> list[tuple[float, int]]
     return [(score((cap,)), score.bucket_count((cap,))) for cap in caps_bytes]
 
 
-def _plan_ddp(ddp: Ddp) -> Plan:
-    workload, settings, version = ddp.workload, ddp.settings, ddp.torch_version
-    if settings.batched_grad_copy and version and torch_release(version) < (2, 12):
-        raise InputError(f"batched_grad_copy needs torch 2.12, and the plan is for {version}; leave it out")
-    # Only `wrap` runs fine-grained buckets, and it needs no list from DDP.
-    search = _Search(ddp, lists=takes_cap_list(version) or ddp.order.fine)
-    rivals: dict[str, dict[str, Any]] = {
-        DEFAULT: {},
-        BEST_CAP: search.best_cap(),
-        "one bucket": {"bucket_cap_mb": ddp.order.shared_offsets[-1] // MIB + 1},
-        "one per tensor": {"bucket_cap_mb": 1 / MIB},
-    }
-    if search.lists:
-        caps = ddp.order.caps(ddp.link_queues()[0].mg_wfbp_cuts())
-        rivals["MG-WFBP"] = {"bucket_cap_mb_list": [cap / MIB for cap in caps]}
-    if settings.caps_bytes != DEFAULT_CAPS_BYTES:
-        rivals[YOUR_SETTING] = settings.cap_kwargs
-    chosen = {} if workload.compiled == "whole" else search.best(rivals)
-    found = search.plan(chosen, rivals)
-
-    current = found.baseline(YOUR_SETTING if YOUR_SETTING in rivals else DEFAULT)
-    switches = search.switches([chosen, rivals[DEFAULT], rivals[BEST_CAP]])
-    verdict = advice.ddp_verdict(found, current, search.best_s, switches)
-    notes = found.notes
-    if not search.lists:
-        first = " Before 2.4 the first bucket closes at 1 MiB, whatever the cap." if ddp.order.forced_caps else ""
-        note = f"torch {version} has no bucket_cap_mb_list (new in 2.11), so the plan is the best single cap."
-        notes += (note + first,)
-    verdict = advice.COMPILED_VERDICT if workload.compiled == "whole" else verdict
-    return replace(found, verdict=verdict, switches=switches, notes=notes)
+def _plan_caps(strategy: BucketStrategy[Any], ddp: Plan | None) -> Plan:
+    """DDP's plan shows the default and the best single cap of its own. Any other shows those of the `ddp` plan."""
+    search, own, chosen = _Search(strategy), strategy.baselines(), strategy.fixed_caps
+    usual: dict[str, Keywords] = {DEFAULT: {}, BEST_CAP: search.best_cap()} if chosen is None or ddp is None else {}
+    if chosen is None:
+        chosen = search.best(usual | own)
+        chosen = search.lean(chosen) if strategy.frees_buckets else chosen
+    found = search.plan(chosen, own if ddp else usual | own, _baselines_of(ddp))
+    found = replace(found, switches=search.switches([chosen, *usual.values()]))
+    if ddp:
+        return replace(found, verdict=verdicts.against_ddp(found, ddp, search.resolution))
+    return replace(found, verdict=verdicts.against_current_caps(found, search.best_s))
 
 
-def _plan_sharded(sharded: Sharded) -> Plan:
-    given, search = sharded.settings.cap_kwargs, _Search(sharded, lists=True)
-    megatron = {MEGATRON: {"bucket_cap_mb": sharded.megatron_cap_bytes / MIB}}
-    chosen = given or search.lean(search.best({DEFAULT: {}, BEST_CAP: search.best_cap(), **megatron}))
-    found = search.plan(chosen, megatron, _ddp_baselines(sharded))
-    verdict = advice.strategy_verdict("the sharded step", "bucket", found, search.resolution)
-    return replace(found, verdict=verdict, searched=() if given else found.searched)
+def _plan_settings(given: AnyStrategy, ddp: Plan | None) -> Plan:
+    assert ddp is not None
+    resolution = resolution_of(given, given.layout)
+    best = best_settings(given, resolution)
+
+    def stressed_s(strategy: AnyStrategy) -> dict[str, float]:
+        return {name: each.step_s(each.layout) for name, each in stressed(strategy).items()}
+
+    own = [
+        Baseline(
+            name=name,
+            cap_kwargs={},
+            bucket_count=given.bucket_count(given.layout),
+            step_s=given.step_s(given.layout),
+            stressed_s=stressed_s(given),
+            strategy=given.settings.strategy,
+        )
+        for name in given.baselines()
+    ]
+    found = _plan_of(best, best.layout, best.settings, stressed_s(best), [*_baselines_of(ddp), *own])
+    return replace(found, verdict=verdicts.against_ddp(found, ddp, resolution), searched=given.searched)
 
 
-def _plan_fsdp(given: Fsdp) -> Plan:
-    resolution = resolution_of(given, None)
-    best = best_fsdp(given, resolution)
-
-    def stressed_s(strategy: Fsdp) -> dict[str, float]:
-        return {name: each.step_s(None) for name, each in stressed(strategy).items()}
-
-    default = Baseline(
-        name=FSDP_DEFAULT,
-        cap_kwargs={},
-        bucket_count=len(given.units) + 1,
-        step_s=given.step_s(None),
-        stressed_s=stressed_s(given),
-        strategy="fsdp",
-    )
-    found = _plan_of(best, None, best.settings, stressed_s(best), [*_ddp_baselines(given), default])
-    searched = tuple(key for key in SEARCHED if key not in given.settings.keywords)
-    return replace(found, verdict=advice.strategy_verdict("FSDP2", "unit", found, resolution), searched=searched)
-
-
-def _ddp_baselines(other: Strategy[Any, Any]) -> list[Baseline]:
+def _baselines_of(ddp: Plan | None) -> list[Baseline]:
     """What another strategy is held against: DDP's default, its best single cap, and its best plan."""
-    ddp = quiet_plan(other.workload, other.cluster, as_ddp(other.settings), other.torch_version)
-    assert isinstance(ddp.settings, DdpSettings)
+    if ddp is None:
+        return []
+    assert isinstance(ddp.settings, BucketSettings)
     best = Baseline(
         name=BEST_DDP,
         cap_kwargs=ddp.settings.cap_kwargs,
@@ -180,7 +143,7 @@ def _ddp_baselines(other: Strategy[Any, Any]) -> list[Baseline]:
 
 
 def _plan_of(
-    strategy: Strategy[Any, Any],
+    strategy: AnyStrategy,
     layout: Any,
     settings: Settings,
     stressed_s: dict[str, float],
@@ -192,6 +155,7 @@ def _plan_of(
     too_large = memory_caveat(strategy.workload, timeline.peak_memory_bytes)
     return Plan(
         settings=settings,
+        searched=strategy.searched,
         step_s=timeline.step_s,
         step_range_s=timeline.step_range_s,
         peak_memory_bytes=timeline.peak_memory_bytes,
@@ -199,11 +163,11 @@ def _plan_of(
         gathers=timeline.gathers,
         lower_bound_s=_unless_tied(strategy.lower_bound_s(), timeline.step_s),
         verdict="",
-        limit=advice.limit(strategy, timeline, critical_path(execution)),
+        limit=verdicts.limit(strategy, timeline, critical_path(execution)),
         baselines=tuple(replace(each, step_s=_unless_tied(each.step_s, timeline.step_s)) for each in baselines),
         stressed_s=stressed_s,
         torch_version=strategy.torch_version,
-        notes=(*timeline.notes, *filter(None, [too_large])),
+        notes=(*timeline.notes, *filter(None, [too_large]), *strategy.plan_notes()),
         assumptions=timeline.assumptions,
         workload=strategy.workload,
         cluster=strategy.cluster,
@@ -213,23 +177,23 @@ def _plan_of(
 class _Search:
     """The search over one strategy's caps. Layouts come and go as their keywords, such as `{"bucket_cap_mb": 5}`."""
 
-    def __init__(self, strategy: BucketStrategy[Any], *, lists: bool) -> None:
-        self.strategy, self.lists = strategy, lists
+    def __init__(self, strategy: BucketStrategy[Any]) -> None:
+        self.strategy, self.lists = strategy, strategy.takes_cap_list
         self.resolution = resolution_of(strategy, strategy.order.layout(DEFAULT_CAPS_BYTES))
-        self.score, self.stress = Scorer(strategy, self.resolution * _PRECISION * lists), Stress(strategy)
+        self.score, self.stress = Scorer(strategy, self.resolution * _PRECISION * self.lists), Stress(strategy)
         self.effort = max(_EFFORT, len(strategy.workload.gradients))
         self.best_s = self.score(DEFAULT_CAPS_BYTES)
         """The fastest step so far that can be built."""
 
-    def best_cap(self) -> dict[str, Any]:
+    def best_cap(self) -> Keywords:
         # Without lists the cap is the plan, so it gets their effort too.
         return cap_kwargs_of(self.score, (best_cap_bytes(self.score, self.effort * (1 if self.lists else 3)),))
 
-    def best(self, rivals: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    def best(self, candidates: dict[str, Keywords]) -> Keywords:
         score, order, least = self.score, self.strategy.order, self.strategy.least_cap_bytes
         usable = {
             name: caps_bytes_of(keywords)
-            for name, keywords in rivals.items()
+            for name, keywords in candidates.items()
             if (self.lists or "bucket_cap_mb_list" not in keywords) and max(caps_bytes_of(keywords)) >= least
         }
         known = list(usable.values())
@@ -248,16 +212,16 @@ class _Search:
             for name in (YOUR_SETTING, *usable)
             if name in usable and order.layout(usable[name]) == order.layout(caps)
         ]
-        return rivals[same[0]] if same else cap_kwargs_of(score, caps)
+        return candidates[same[0]] if same else cap_kwargs_of(score, caps)
 
-    def lean(self, chosen: dict[str, Any]) -> dict[str, Any]:
+    def lean(self, chosen: Keywords) -> Keywords:
         caps = leaner(self.score, caps_bytes_of(chosen), self.resolution)
         return chosen if caps == caps_bytes_of(chosen) else cap_kwargs_of(self.score, caps)
 
-    def plan(self, chosen: dict[str, Any], rivals: dict[str, dict[str, Any]], others: Sequence[Baseline] = ()) -> Plan:
+    def plan(self, chosen: Keywords, candidates: dict[str, Keywords], others: Sequence[Baseline] = ()) -> Plan:
         """`others` are baselines of other strategies."""
         strategy, caps, baselines = self.strategy, caps_bytes_of(chosen), list(others)
-        for name, keywords in rivals.items():
+        for name, keywords in candidates.items():
             each = caps_bytes_of(keywords)
             baselines.append(
                 Baseline(
@@ -272,19 +236,19 @@ class _Search:
         settings = strategy.settings.with_caps(**chosen)
         return _plan_of(strategy, strategy.order.layout(caps), settings, self.stress(caps), baselines)
 
-    def switches(self, layouts: list[dict[str, Any]]) -> tuple[Switch, ...]:
-        """Each of the strategy's alternatives, with the best of these layouts."""
+    def switches(self, layouts: list[Keywords]) -> tuple[Lever, ...]:
+        """Each of the strategy's switches, with the best of these layouts."""
         switches = []
-        for keywords, caveat in self.strategy.alternatives():
+        for keywords, caveat in self.strategy.switches():
             score = Scorer(self.strategy.varied(settings=self.strategy.settings.overridden(keywords)))
             candidates = [caps_bytes_of(layout) for layout in layouts]
             if score.order is not self.score.order and self.lists:  # the buckets now fill in another order
                 candidates += seeds(score, self.effort // 6)
             change = ", ".join(f"{key}={value}" for key, value in keywords.items())
-            switches.append(Switch(change=change, step_s=min(map(score, candidates)), caveat=caveat))
+            switches.append(Lever(change=change, step_s=min(map(score, candidates)), caveat=caveat))
         return tuple(switches)
 
 
 def _unless_tied(seconds: float, plan_s: float) -> float:
-    """Rounding must not make a rival or the bound look as if it were on the wrong side of the plan."""
+    """Rounding must not make a baseline or the bound look as if it were on the wrong side of the plan."""
     return plan_s if abs(seconds - plan_s) <= 100 * TIE * plan_s + 1e-15 else seconds

@@ -7,7 +7,7 @@ from ddpsim.data.cluster import Cluster
 from ddpsim.data.overheads import Contention
 from ddpsim.data.settings import Settings
 from ddpsim.data.workload import Workload
-from ddpsim.strategies.simulation import strategy_for
+from ddpsim.strategies import strategy_for
 
 _FACTORS = (1.0, 0.8, 1.25, 0.6, 1.6, 0.4, 2.0, 0.2, 2.5, 0.05, 3.2, 4.0)
 """Nearest to the calibration first, which stands unless another fits clearly better."""

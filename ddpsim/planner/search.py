@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ddpsim.data.buckets import BucketOrder, Caps, Cuts, Layout, fill
+from ddpsim.strategies.buckets import BucketStrategy
 from ddpsim.strategies.link_queue import Partition
-from ddpsim.strategies.strategy import BucketStrategy
 from ddpsim.units import MIB
 
 TIE = 1e-12

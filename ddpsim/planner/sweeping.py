@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from ddpsim.data.checks import MAX_BYTES, check_count, check_factor, check_number, check_type
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.plan import BEST_CAP, DEFAULT, PLAN, Plan
-from ddpsim.data.settings import CAP_KEYWORDS, Bucketing, BucketSettings, Compression, StrategyName, parse_settings
+from ddpsim.data.settings import BASELINE, CAP_KEYWORDS, Bucketing, BucketSettings, Compression
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError, warn
 from ddpsim.planner.planning import quiet_plan
+from ddpsim.strategies import baseline_settings, parse_settings
 from ddpsim.strategies.simulation import simulate_settings
 from ddpsim.units import MIB
 
@@ -31,7 +32,7 @@ def sweep(
     world_sizes: Iterable[int] | None = None,
     bandwidths: Iterable[float] = (1.0,),
     latencies: Iterable[float] = (1.0,),
-    strategy: StrategyName = "ddp",
+    strategy: str = BASELINE,
     deterministic: bool = False,
     torch_version: str | None = None,
     bucketing: Bucketing = "coarse",
@@ -80,11 +81,11 @@ def sweep(
 
 def _layout_rows(plan: Plan, caps_mb: Sequence[float]) -> Iterator[dict[str, Any]]:
     """The default and the best single cap are stock DDP's. The other caps are the plan's strategy's, if it has caps."""
-    capped = plan.settings if isinstance(plan.settings, BucketSettings) else plan.settings_of(DEFAULT)
+    capped = plan.settings if isinstance(plan.settings, BucketSettings) else baseline_settings(plan, DEFAULT)
     layouts = [
-        (DEFAULT, plan.settings_of(DEFAULT)),
+        (DEFAULT, baseline_settings(plan, DEFAULT)),
         *(("cap", capped.overridden({"bucket_cap_mb": cap_mb})) for cap_mb in caps_mb),
-        (BEST_CAP, plan.settings_of(BEST_CAP)),
+        (BEST_CAP, baseline_settings(plan, BEST_CAP)),
         (PLAN, plan.settings),
     ]
     for name, settings in layouts:

@@ -17,7 +17,8 @@ from ddpsim.data.settings import DEFAULT_CAPS_BYTES
 from ddpsim.planner.search import TIE, Scorer
 from ddpsim.simulator.fast_engine import step_seconds
 from ddpsim.simulator.schedule import Collective
-from ddpsim.strategies.strategy import BucketStrategy, Strategy
+from ddpsim.strategies.base import Strategy
+from ddpsim.strategies.buckets import BucketStrategy
 
 ERROR = 0.2
 """How far off each input is taken to be in a stressed case."""

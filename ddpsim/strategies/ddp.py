@@ -7,25 +7,181 @@
 rule by which caps become buckets.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from ddpsim.data.buckets import Edges, Layout
+from ddpsim.data.checks import check_choice, check_number, way_out
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
-from ddpsim.data.settings import DdpSettings
+from ddpsim.data.plan import YOUR_SETTING
+from ddpsim.data.settings import (
+    DEFAULT_CAPS_BYTES,
+    MODE_KEYWORDS,
+    PLACEMENT_KEYWORDS,
+    WHERE_THE_PLAN_IS,
+    Bucketing,
+    BucketSettings,
+    Settings,
+    spelled_keywords,
+    torch_release,
+    with_lists,
+    without_caps,
+)
 from ddpsim.data.workload import Workload
+from ddpsim.errors import InputError
 from ddpsim.simulator.schedule import Collective, Schedule
+from ddpsim.strategies.base import USED_FLAG_BYTES, Aim, Keywords
+from ddpsim.strategies.buckets import BucketStrategy
 from ddpsim.strategies.link_queue import LinkQueue, earliest_finish_s
 from ddpsim.strategies.passes import Change
-from ddpsim.strategies.strategy import USED_FLAG_BYTES, Alternative, BucketStrategy
 from ddpsim.units import MIB
+
+_SWITCHES = (
+    "find_unused_parameters",
+    "static_graph",
+    "gradient_as_bucket_view",
+    "broadcast_buffers",
+    "forward_sync_buffers",
+    "batched_grad_copy",
+    "skip_all_reduce_unused_params",
+    "init_sync",
+    "check_reduction",
+)
+_UNMODELLED_KEYWORDS = ("delay_all_reduce_named_params", "param_to_hook_all_reduce", "mixed_precision")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DdpSettings(BucketSettings):
+    """DistributedDataParallel's own keywords, and the modes that `wrap` adds."""
+
+    strategy = "ddp"
+    shown = ("deterministic", "bucketing", "compression")
+
+    bucketing: Bucketing = "coarse"
+    find_unused_parameters: bool | None = None
+    static_graph: bool | None = None
+    gradient_as_bucket_view: bool | None = None
+    broadcast_buffers: bool | None = None
+    forward_sync_buffers: bool | None = None
+    batched_grad_copy: bool | None = None
+    skip_all_reduce_unused_params: bool | None = None
+    init_sync: bool | None = None
+    check_reduction: bool | None = None
+    dim: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("bucketing", self.bucketing, get_args(Bucketing))
+        if self.bucketing == "fine" and self.compression:
+            raise InputError("fine-grained buckets cannot be compressed; drop compression or bucketing")
+        self.check_switches(*_SWITCHES)
+        if self.dim is not None:
+            check_number("dim", self.dim, low=-64, high=64)
+            object.__setattr__(self, "dim", int(self.dim))
+
+    @classmethod
+    def _refuse(cls, key: str, value: Any, known: list[str]) -> None:
+        if key not in _UNMODELLED_KEYWORDS:
+            stock = [*(name for name in known if name not in MODE_KEYWORDS), *PLACEMENT_KEYWORDS]
+            raise InputError(f"{key!r} is not a DistributedDataParallel keyword; {way_out(key, stock)}")
+        if value is not None:
+            raise InputError(f"{key} changes DDP's step in a way that ddpsim does not model; leave it out")
+
+    @property
+    def ddp_kwargs(self) -> dict[str, Any]:
+        """The keywords for DistributedDataParallel itself, as plain values."""
+        return with_lists({key: value for key, value in self.keywords.items() if key not in MODE_KEYWORDS})
+
+    @classmethod
+    def taken(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return {field.name: keywords[field.name] for field in fields(cls) if field.name in keywords}
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        """DDP's own keywords stand apart from ddpsim's, so that a script can pass them on as they are."""
+        modes = {key: value for key, value in self.keywords.items() if key in MODE_KEYWORDS}
+        return {"ddp_kwargs": self.ddp_kwargs, **modes} if self.ddp_kwargs else modes
+
+    @property
+    def fills_in_reverse(self) -> bool:
+        return self.searches_unused
+
+    @property
+    def counts_dtypes_together(self) -> bool:
+        return self.bucketing == "fine"
+
+    def forced_caps(self, torch_version: str | None) -> tuple[int, ...]:
+        """Before torch 2.4 the first bucket closes at 1 MiB, whatever `bucket_cap_mb` says (pytorch#121640)."""
+        return DEFAULT_CAPS_BYTES[:1] if torch_version and torch_release(torch_version) < (2, 4) else ()
+
+    @property
+    def searches_unused(self) -> bool:
+        """DDP walks the graph in every step, and never rebuilds its buckets in ready order."""
+        return bool(self.find_unused_parameters) and not self.static_graph
+
+    @property
+    def broadcasts_buffers(self) -> bool:
+        return self.broadcast_buffers is not False if self.forward_sync_buffers is None else self.forward_sync_buffers
+
+    def regroups(self, workload: Workload) -> bool:
+        """Whether the buckets are ones that stock keywords cannot build. With one dtype, fine equals coarse."""
+        return self.bucketing == "fine" and len({gradient.dtype for gradient in workload.gradients}) > 1
+
+    def needs_hook(self, workload: Workload) -> bool:
+        """Whether stock DDP with these keywords would do something else."""
+        return self.deterministic or self.compression is not None or self.regroups(workload)
+
+    def stock_ddp_kwargs(self, workload: Workload) -> dict[str, Any] | None:
+        return None if self.regroups(workload) else self.ddp_kwargs
+
+    def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
+        """Stock PyTorch where that can do it. Caps are printed in full, as rounding would move them."""
+        if self.regroups(workload):
+            return f"ddpsim.wrap(model, plan)  {WHERE_THE_PLAN_IS}"
+        if self.needs_hook(workload):
+            return f"ddpsim.wrap(model{spelled_keywords(self.run_keywords)})"
+        return f"DistributedDataParallel(model{spelled_keywords(self.ddp_kwargs)})"
+
+    def for_workload(self, workload: Workload) -> "DdpSettings":
+        """These settings over the workload's own keywords, such that DDP can run the workload."""
+        settings = self.with_defaults(without_caps(checked_ddp_kwargs(workload.ddp_kwargs)))
+        unused = next((gradient.name for gradient in workload.gradients if gradient.unused), None)
+        if unused is None or settings.find_unused_parameters or settings.static_graph:
+            return settings
+        if settings.find_unused_parameters is False:
+            raise InputError(
+                f"parameter {unused!r} gets no gradient, so DDP fails with find_unused_parameters=False; "
+                "freeze it, or pass find_unused_parameters=True, or static_graph=True if all steps use the same ones"
+            )
+        return settings.overridden({"find_unused_parameters": True})
+
+
+def as_ddp(settings: Settings) -> DdpSettings:
+    """DDP with its default buckets and the same arithmetic, to hold another strategy against."""
+    return DdpSettings.parse({key: value for key, value in settings.keywords.items() if key in MODE_KEYWORDS})
+
+
+def checked_ddp_kwargs(ddp_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords for DistributedDataParallel that a plan can remember, as plain values."""
+    for mode in ddp_kwargs.keys() & MODE_KEYWORDS:
+        raise InputError(f"{mode!r} is not a DistributedDataParallel keyword but ddpsim's own; give it on its own")
+    return DdpSettings.parse(ddp_kwargs).ddp_kwargs
 
 
 class Ddp(BucketStrategy[DdpSettings]):
+    settings_type = DdpSettings
+    title = "DDP"
+    is_stock = True
+    large_buckets = (
+        "Large ones start too late for backward to hide them. The default can lie off the curve, since it caps its "
+        "first bucket at 1 MiB."
+    )
+
     def __init__(self, workload: Workload, cluster: Cluster, settings: DdpSettings, **options: Any) -> None:
         super().__init__(workload, cluster, settings, **options)
         costs, count = self.prices.ddp, len(workload.gradients)
@@ -179,22 +335,62 @@ class Ddp(BucketStrategy[DdpSettings]):
         schedule = self.schedule(self.fewest_buckets)
         return max(_seconds_outside_backward(schedule) + backward_s, schedule.host_s, self.workload.compute_s)
 
-    def alternatives(self) -> Iterator[Alternative]:
+    @property
+    def takes_cap_list(self) -> bool:
+        """DDP does from torch 2.11 on. Only `wrap` runs fine-grained buckets, and it needs no list from DDP."""
+        return self.torch_version is None or torch_release(self.torch_version) >= (2, 11) or self.order.fine
+
+    @property
+    def fixed_caps(self) -> Keywords | None:
+        """torch.compile cuts a whole graph to fit the buckets, which a profile of the uncut graph cannot predict."""
+        return {} if self.workload.compiled == "whole" else None
+
+    def baselines(self) -> dict[str, Keywords]:
+        settings, version = self.settings, self.torch_version
+        if settings.batched_grad_copy and version and torch_release(version) < (2, 12):
+            raise InputError(f"batched_grad_copy needs torch 2.12, and the plan is for {version}; leave it out")
+        found: dict[str, Keywords] = {
+            "one bucket": {"bucket_cap_mb": self.order.shared_offsets[-1] // MIB + 1},
+            "one per tensor": {"bucket_cap_mb": 1 / MIB},
+        }
+        if self.takes_cap_list:
+            caps = self.order.caps(self.link_queues()[0].mg_wfbp_cuts())
+            found["MG-WFBP"] = {"bucket_cap_mb_list": [cap / MIB for cap in caps]}
+        if settings.caps_bytes != DEFAULT_CAPS_BYTES:
+            found[YOUR_SETTING] = settings.cap_kwargs
+        return found
+
+    @classmethod
+    def levers(cls, settings: DdpSettings) -> Mapping[Aim, Keywords]:
+        found: dict[Aim, Keywords] = {"less memory": {"gradient_as_bucket_view": True}}
+        if not settings.compression and settings.bucketing == "coarse":
+            found["16-bit gradients"] = {"compression": "bf16"}
+        return found
+
+    def plan_notes(self) -> list[str]:
+        if self.takes_cap_list:
+            return []
+        note = (
+            f"torch {self.torch_version} has no bucket_cap_mb_list (new in 2.11), so the plan is the best single cap."
+        )
+        return [
+            f"{note} Before 2.4 the first bucket closes at 1 MiB, whatever the cap." if self.order.forced_caps else note
+        ]
+
+    def switches(self) -> Iterator[tuple[Keywords, str]]:
         settings, gradients = self.settings, self.workload.gradients
         if not settings.gradient_as_bucket_view:
             caveat = "also saves a copy of the gradients; forbids grad.detach_()"
-            yield Alternative({"gradient_as_bucket_view": True}, caveat)
+            yield {"gradient_as_bucket_view": True}, caveat
         if self._broadcasts or any(self._buffers_s):
             switch = "broadcast_buffers" if settings.forward_sync_buffers is None else "forward_sync_buffers"
-            yield Alternative({switch: False}, "each rank then keeps its own buffers, such as batch norm's statistics")
+            yield {switch: False}, "each rank then keeps its own buffers, such as batch norm's statistics"
         if not settings.searches_unused or any(gradient.intermittent for gradient in gradients):
             return
         if self._used.all():
-            yield Alternative(
-                {"find_unused_parameters": False}, "only if every parameter gets a gradient in every step"
-            )
+            yield {"find_unused_parameters": False}, "only if every parameter gets a gradient in every step"
         elif self.workload.accumulation_steps == 1:
-            yield Alternative({"static_graph": True}, "only if the same parameters go unused in every step")
+            yield {"static_graph": True}, "only if the same parameters go unused in every step"
 
     def notes(self) -> list[str]:
         notes = super().notes()

@@ -8,29 +8,118 @@ never resharded before backward, and is reduced last. With a `shard_size` below 
 hold the same shard also all-reduce it. On a CPU, FSDP2 overlaps nothing.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, ClassVar
 
 from ddpsim.costs.prices import Group, Price
+from ddpsim.data.checks import MAX_RANKS, check_count
 from ddpsim.data.cluster import Cluster, placement_of
-from ddpsim.data.settings import FsdpSettings
-from ddpsim.data.workload import Workload
+from ddpsim.data.overheads import CollectiveKind
+from ddpsim.data.settings import FloatType, Settings
+from ddpsim.data.workload import Workload, cast_ratio
 from ddpsim.errors import InputError
 from ddpsim.simulator.fast_engine import step_seconds
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
-from ddpsim.strategies.fsdp_units import Unit, cast_ratio, default_units, measured_units
+from ddpsim.strategies.base import NORM_BYTES, Aim, Keywords, Strategy
+from ddpsim.strategies.fsdp_units import FsdpUnit, Unit, measured_units, spelled_units, unit_choices, workload_units
 from ddpsim.strategies.passes import Change, Pass, StepBuilder
-from ddpsim.strategies.strategy import NORM_BYTES, Strategy
 
 GATHERED, GRADIENTS, BUFFERS = "gathered units", "gradients", "buckets"
 _UNIT_HOST_S, _PARAMETER_HOST_S = 300e-6, 25e-6
 """FSDP2's Python each time that it gathers or reduces a unit, and for each parameter: benchmarks/fsdp_host_time.py."""
 _SHARDED_OPERATOR_HOST_S = 60e-6
 """What the optimizer's step takes longer for each parameter, because that is a DTensor."""
+_SEARCHED = ("units", "shard_size", "reshard_after_forward", "forward_prefetch", "backward_prefetch")
+_MOST_SHARD_SIZES = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class FsdpSettings(Settings):
+    """FSDP2's `fully_shard`."""
+
+    strategy = "fsdp"
+    shown = ("deterministic", "shard_size", "param_dtype", "reduce_dtype")
+    saved_types: ClassVar[Mapping[str, Any]] = {"units": tuple[FsdpUnit, ...]}
+
+    deterministic: bool = False
+    reshard_after_forward: bool | None = None
+    shard_size: int | None = None
+    """The ranks that share one copy of the model; by default all."""
+    param_dtype: FloatType | None = None
+    reduce_dtype: FloatType | None = None
+    units: tuple[FsdpUnit, ...] | None = None
+    """In forward order, by default one for each repeated block. The root takes the rest, and is not listed."""
+    forward_prefetch: int = 0
+    """How many of the following units each one gathers early by `set_modules_to_forward_prefetch`."""
+    backward_prefetch: int = 1
+    """Likewise in backward, where one is FSDP2's own behaviour."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_switches("reshard_after_forward")
+        if self.shard_size is not None:
+            check_count("shard_size", self.shard_size, low=1, high=MAX_RANKS)
+        self.check_dtypes("param_dtype", "reduce_dtype")
+        if self.units is not None:
+            if not isinstance(self.units, list | tuple) or not all(isinstance(u, FsdpUnit) for u in self.units):
+                raise InputError(f"units is {self.units!r:.60}; leave it out, and let ddpsim.plan choose them")
+            object.__setattr__(self, "units", tuple(self.units))
+        check_count("forward_prefetch", self.forward_prefetch, high=64)
+        check_count("backward_prefetch", self.backward_prefetch, low=1, high=64)
+
+    def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
+        """Stock PyTorch, which has no deterministic mode."""
+        if self.deterministic:
+            return super().code(workload, buckets, world_size)
+        shard_size, device = self.shard_size or world_size, "cpu" if workload.device == "cpu" else "cuda"
+        dtypes = {"param_dtype": self.param_dtype, "reduce_dtype": self.reduce_dtype}
+        policy = ", ".join(f"{key}=torch.{dtype}" for key, dtype in dtypes.items() if dtype)
+        shape = f"({world_size},)"
+        if shard_size < world_size:
+            shape = f'({world_size // shard_size}, {shard_size}), mesh_dim_names=("replicate", "shard")'
+        common = "mesh=mesh, mp_policy=policy" if policy else "mesh=mesh"
+        lines = ["import torch"] if policy else []
+        lines += [
+            "from torch.distributed.device_mesh import init_device_mesh",
+            f"from torch.distributed.fsdp import {'MixedPrecisionPolicy, ' if policy else ''}fully_shard",
+            "",
+            f'mesh = init_device_mesh("{device}", {shape})',
+        ]
+        if policy:
+            lines.append(f"policy = MixedPrecisionPolicy({policy})")
+        if self.units:
+            lines += [
+                f"names = {spelled_units(self.units)}",
+                "units = [[model.get_submodule(name) for name in unit] for unit in names]",
+                "for unit in units:",
+                f"    fully_shard(unit, {common}, reshard_after_forward={self.reshard_after_forward is not False})",
+            ]
+        lines.append(f"fully_shard(model, {common})  # make the optimizer after this")
+        prefetches = [
+            f"    unit.set_modules_to_{direction}_prefetch(firsts{following}[:{count}])"
+            for direction, following, count, usual in (
+                ("forward", "[k + 1 :]", self.forward_prefetch, 0),
+                ("backward", "[:k][::-1]", self.backward_prefetch, 1),
+            )
+            if count > usual
+        ]
+        if self.units and prefetches:
+            lines += ["firsts = [unit[0] for unit in units]", "for k, unit in enumerate(firsts):", *prefetches]
+        return "\n".join(lines)
 
 
 class Fsdp(Strategy[FsdpSettings, None]):
     """Its settings say everything, so it has no layout beside them. The planner tries other settings."""
+
+    settings_type = FsdpSettings
+    title = "FSDP2"
+    summary = "each unit's weights are gathered when they are needed"
+    is_stock = True
+    bucket_noun = "unit"
+    reduction = "reduce_scatter"
 
     def __init__(self, workload: Workload, cluster: Cluster, settings: FsdpSettings, **options: Any) -> None:
         if not workload.modules:
@@ -39,6 +128,7 @@ class Fsdp(Strategy[FsdpSettings, None]):
                 "profile or estimate the model again with this ddpsim"
             )
         super().__init__(workload, cluster, settings, **options)
+        self.searched = tuple(key for key in _SEARCHED if key not in settings.keywords)
         world_size = cluster.world_size
         self.shard_size = settings.shard_size or world_size
         if world_size % self.shard_size:
@@ -54,8 +144,10 @@ class Fsdp(Strategy[FsdpSettings, None]):
         self._shards_inside_nodes = self.shard_size == placement_of(cluster, world_size).node_size
         self._pays_host = bool(self.prices.ddp.launch_s)
 
-        self.units = default_units(workload) if settings.units is None else settings.units
-        self._root, *units = measured_units(workload, settings, self.units)
+        self.units = workload_units(workload) if settings.units is None else settings.units
+        self._root, *units = measured_units(
+            workload, self.units, settings.reshard_after_forward, settings.param_dtype, settings.reduce_dtype
+        )
         self._forward_units = sorted((u for u in units if u.forward_s), key=lambda u: u.forward_s or ())
         self._backward_units = sorted((u for u in units if u.backward_s), key=lambda u: u.backward_s or ())
         self._forward = self.make_pass("forward", cuts_s=[s for u in self._forward_units for s in u.forward_s or ()])
@@ -63,10 +155,6 @@ class Fsdp(Strategy[FsdpSettings, None]):
             "backward", cuts_s=[s for u in self._backward_units for s in u.backward_s or ()]
         )
         self._weight_bytes = sum(unit.weight_bytes for unit in (self._root, *units))
-
-    @property
-    def layout(self) -> None:
-        return None
 
     def schedule(self, layout: None, *, described: bool = False) -> Schedule:
         step, workload = self.builder(described), self.workload
@@ -176,7 +264,7 @@ class Fsdp(Strategy[FsdpSettings, None]):
             return last
         # One buffer serves at a time, so compute waits for the reduce-scatter before.
         step.wait(*last[:1])
-        self._copy(step, unit, unit.reduced_bytes, "copy gradients")
+        self._copy(step, unit, unit.reduced_bytes, "copy gradients", python_share=1.0)
         step.free(BUFFERS, last[0].sent_bytes if last else 0, share=0.0)
         step.allocate(BUFFERS, unit.reduced_bytes)
         step.free(GRADIENTS, unit.computed_bytes)
@@ -209,9 +297,9 @@ class Fsdp(Strategy[FsdpSettings, None]):
             step.compute("copy", 0.0)
         return collective
 
-    def _copy(self, step: StepBuilder, unit: Unit, size_bytes: int, label: str) -> None:
-        """A pass over the bytes, with half of the Python that a gather takes, or all of a reduction's."""
-        python_s = self._python_s([unit]) * (1.0 if label == "copy gradients" else 0.5)
+    def _copy(self, step: StepBuilder, unit: Unit, size_bytes: int, label: str, python_share: float = 0.5) -> None:
+        """A pass over the bytes, with its share of the collective's Python. A gather has two passes."""
+        python_s = self._python_s([unit]) * python_share
         copy_s = self.prices.ddp.copy_in.at(size_bytes) if unit.count else 0.0
         step.compute("copy", *self.clocks(copy_s, python_s), label)
 
@@ -232,14 +320,56 @@ class Fsdp(Strategy[FsdpSettings, None]):
             )
         return part.activations()
 
-    def collective_prices(self) -> dict[str, Price]:
-        return {"reduce-scatter": self.reduce_scatter, "all-gather": self.all_gather}
+    def collective_prices(self) -> dict[CollectiveKind, Price]:
+        return {"reduce_scatter": self.reduce_scatter, "all_gather": self.all_gather}
 
     def wire_share(self, dtype: str) -> float:
         return cast_ratio(self.settings.reduce_dtype or self.settings.param_dtype, dtype)
 
-    def lower_bound_s(self) -> float:
-        """Whatever the units, a rank does its compute and updates its shard of a model that is spread over all."""
-        workload, share = self.workload, 1 / self.cluster.world_size
-        passes_s = workload.accumulation_steps * (workload.forward_s + workload.backward_s) * self.pass_scale
-        return passes_s + self.update_s("clip", share)[0] + self.update_s("optimizer", share)[0]
+    # What the planner asks. It keeps what the user gave, and FSDP2's default comes first in every list.
+
+    def starts(self) -> list[Keywords]:
+        """Units of their own for the embedding and the head may save what is missing."""
+        return [self._shardings[0] | {"units": units} for units in self._unit_choices[:2]]
+
+    def stages(self) -> list[list[Keywords]]:
+        settings = self.settings
+        forward = (0, 1, 2) if "forward_prefetch" in self.searched else (settings.forward_prefetch,)
+        backward = (1, 2) if "backward_prefetch" in self.searched else (settings.backward_prefetch,)
+        prefetches = [{"forward_prefetch": f, "backward_prefetch": b} for f, b in product(forward, backward)]
+        return [self._shardings, [{"units": units} for units in self._unit_choices], prefetches]
+
+    def baselines(self) -> dict[str, Keywords]:
+        return {"FSDP2's default": {}}
+
+    def bucket_count(self, layout: None) -> int:
+        return len(self.units) + 1
+
+    @classmethod
+    def levers(cls, settings: FsdpSettings) -> Mapping[Aim, Keywords]:
+        found: dict[Aim, Keywords] = {}
+        if not settings.param_dtype:
+            found["less memory"] = {"param_dtype": "bfloat16"}
+        if not settings.param_dtype and not settings.reduce_dtype:
+            found["16-bit gradients"] = {"reduce_dtype": "bfloat16"}
+            found["16-bit weights"] = {"param_dtype": "bfloat16", "reduce_dtype": "float32"}
+        return found
+
+    @classmethod
+    def on_more_ranks(cls, settings: FsdpSettings) -> FsdpSettings:
+        return replace(settings, shard_size=None)
+
+    @cached_property
+    def _unit_choices(self) -> list[tuple[FsdpUnit, ...]]:
+        return list(unit_choices(self.workload)) if self.settings.units is None else [self.settings.units]
+
+    @cached_property
+    def _shardings(self) -> list[Keywords]:
+        """Over all ranks first, and then over whole nodes in ever fewer numbers, down to one."""
+        settings, world_size = self.settings, self.cluster.world_size
+        node_size = placement_of(self.cluster, world_size).node_size
+        doubled = [node_size << power for power in range(world_size.bit_length())]
+        smaller = [size for size in doubled if 1 < size < world_size and not world_size % size][:_MOST_SHARD_SIZES]
+        sizes = [settings.shard_size] if settings.shard_size else [world_size, *reversed(smaller)]
+        reshards = (True, False) if settings.reshard_after_forward is None else (settings.reshard_after_forward,)
+        return [{"shard_size": size, "reshard_after_forward": each} for size, each in product(sizes, reshards)]

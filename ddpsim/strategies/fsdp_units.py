@@ -1,13 +1,25 @@
 """Which modules FSDP gathers together: the usual units, others worth trying, and what each one holds."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from ddpsim.data.model import Submodule
-from ddpsim.data.settings import FsdpSettings, FsdpUnit
-from ddpsim.data.workload import DTYPE_BYTES, Workload
+from ddpsim.data.workload import Workload, cast_ratio
 from ddpsim.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class FsdpUnit:
+    """The modules of one `fully_shard` call, which are gathered and reduced together."""
+
+    modules: tuple[str, ...]
+    reshard_after_forward: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.modules:
+            raise InputError("a unit has no modules; make the plan again")
 
 
 @dataclass(eq=False)
@@ -47,18 +59,32 @@ class Unit:
         return start_s, max(end_s, self.last_ready_s)
 
 
-def default_units(workload: Workload) -> tuple[FsdpUnit, ...]:
-    """One for each repeated block. A block that shares a weight with another part of the model is left to the root."""
-    return tuple(FsdpUnit(modules=(block.name,)) for block in _separate(workload, _repeated_blocks(workload)))
+def default_units(kinds: Mapping[str, object], tied: Iterable[Sequence[str]]) -> tuple[FsdpUnit, ...]:
+    """One for each repeated block. The planner and the runtime both follow this rule.
+
+    `kinds` has the class of each module that holds parameters and can be called, by name, and `tied` all the names of
+    each parameter that has several. A block is an outermost numbered child, as of a ModuleList, with a sibling of its
+    class. One that shares a weight with another part of the model, even a frozen weight, is left to the root.
+    """
+    numbered = {
+        name: (name.rpartition(".")[0], kind) for name, kind in kinds.items() if name.rpartition(".")[2].isdigit()
+    }
+    siblings = Counter(numbered.values())
+    blocks = _outermost([name for name, row in numbered.items() if siblings[row] > 1])
+    return tuple(FsdpUnit(modules=(name,)) for name in _separate(blocks, tied))
+
+
+def workload_units(workload: Workload) -> tuple[FsdpUnit, ...]:
+    return default_units({module.name: module.kind for module in workload.modules if module.forward_s}, _tied(workload))
 
 
 def unit_choices(workload: Workload) -> Iterator[tuple[FsdpUnit, ...]]:
     """The default first, then blocks in ever larger groups; each also with the large modules around them apart."""
-    blocks = _separate(workload, _repeated_blocks(workload))
+    blocks = [unit.modules[0] for unit in workload_units(workload)]
     rows: dict[str, list[str]] = {}
     for block in blocks:
-        rows.setdefault(block.name.rpartition(".")[0], []).append(block.name)
-    others = [FsdpUnit(modules=(module.name,)) for module in _large_outside(workload, blocks)]
+        rows.setdefault(block.rpartition(".")[0], []).append(block)
+    others = [FsdpUnit(modules=(module.name,)) for module in _large_outside(workload, set(blocks))]
     starts_s = {module.name: module.forward_s or (0.0, 0.0) for module in workload.modules}
     for size in (1, 2, 4, 8):
         if size == 1 or size < max(map(len, rows.values()), default=0):
@@ -70,19 +96,30 @@ def unit_choices(workload: Workload) -> Iterator[tuple[FsdpUnit, ...]]:
                 yield tuple(sorted(groups + others, key=lambda unit: starts_s[unit.modules[0]]))
 
 
-def _repeated_blocks(workload: Workload) -> list[Submodule]:
-    """The outermost numbered children, as of a ModuleList, that are called and have a sibling of their class."""
-    numbered = [m for m in workload.modules if m.name.rpartition(".")[2].isdigit() and m.forward_s]
-    kinds = Counter((module.name.rpartition(".")[0], module.kind) for module in numbered)
-    return _outermost([module for module in numbered if kinds[module.name.rpartition(".")[0], module.kind] > 1])
+def spelled_units(units: Sequence[FsdpUnit]) -> str:
+    """A list of lists of names, in which a row of numbered blocks in equal groups is a comprehension."""
+    parts = []
+    for parent, group in groupby(units, key=lambda unit: unit.modules[0].rstrip("0123456789")):
+        row = [list(unit.modules) for unit in group]
+        size, count = len(row[0]), sum(map(len, row))
+        regular = [[f"{parent}{i}" for i in range(k, min(k + size, count))] for k in range(0, count, size)]
+        if row != regular or len(row) < 3:
+            parts.append(repr(row))
+        elif size == 1:
+            parts.append(f"[[{parent!r} + str(i)] for i in range({count})]")
+        else:
+            inner = f"[{parent!r} + str(i) for i in range(k, min(k + {size}, {count}))]"
+            parts.append(f"[{inner} for k in range(0, {count}, {size})]")
+    return " + ".join(parts)
 
 
-def _large_outside(workload: Workload, blocks: Sequence[Submodule]) -> list[Submodule]:
+def _large_outside(workload: Workload, names: set[str]) -> list[Submodule]:
     """Modules such as an embedding or a head, which hold a twentieth of the gradients and alone use them."""
-    names = {block.name for block in blocks}
     parents = {prefix for name in names for prefix in _prefixes(name)}
-    outside = [m for m in workload.modules if m.forward_s and m.name not in parents and not _owner(m.name, names)]
-    modules = {module.name: module for module in _separate(workload, _outermost(outside))}
+    outside = {
+        m.name: m for m in workload.modules if m.forward_s and m.name not in parents and not _owner(m.name, names)
+    }
+    modules = {name: outside[name] for name in _separate(_outermost(list(outside)), _tied(workload))}
     sizes, used_elsewhere = Counter[str](), set[str]()
     for gradient in workload.gradients:
         if name := _owner(gradient.name, modules):
@@ -93,53 +130,55 @@ def _large_outside(workload: Workload, blocks: Sequence[Submodule]) -> list[Subm
     return [modules[name] for name in sizes if 20 * sizes[name] >= workload.size_bytes and name not in used_elsewhere]
 
 
-def _separate(workload: Workload, modules: Sequence[Submodule]) -> list[Submodule]:
-    names, tied = {module.name for module in modules}, set[str]()
-    for gradient in workload.gradients:
-        if gradient.aliases and len(owners := {_owner(name, names) for name in (gradient.name, *gradient.aliases)}) > 1:
-            tied |= owners
-    return [module for module in modules if module.name not in tied]
+def _tied(workload: Workload) -> list[tuple[str, ...]]:
+    trained = [(each.name, *each.aliases) for each in workload.gradients if each.aliases]
+    return trained + [(each.name, *each.aliases) for each in workload.frozen if each.aliases]
 
 
-def _outermost(modules: Sequence[Submodule]) -> list[Submodule]:
-    names = {module.name for module in modules}
-    return [module for module in modules if not _owner(module.name.rpartition(".")[0], names)]
+def _separate(modules: Sequence[str], tied: Iterable[Sequence[str]]) -> list[str]:
+    known, sharing = set(modules), set[str]()
+    for names in tied:
+        if len(owners := {_owner(name, known) for name in names}) > 1:
+            sharing |= owners
+    return [name for name in modules if name not in sharing]
 
 
-def measured_units(workload: Workload, settings: FsdpSettings, units: Sequence[FsdpUnit]) -> list[Unit]:
-    """The root, and then each of the units."""
+def _outermost(modules: Sequence[str]) -> list[str]:
+    known = set(modules)
+    return [name for name in modules if not _owner(name.rpartition(".")[0], known)]
+
+
+def measured_units(
+    workload: Workload,
+    units: Sequence[FsdpUnit],
+    reshard: bool | None,
+    param_dtype: str | None,
+    reduce_dtype: str | None,
+) -> list[Unit]:
+    """The root, and then each of the units. `reshard` overrides each one's own `reshard_after_forward`."""
     modules, found, unit_of = {module.name: module for module in workload.modules}, [Unit()], dict[str, Unit]()
     for unit in units:
         if missing := [name for name in unit.modules if name not in modules]:
             raise InputError(f"the workload has no module {missing[0]!r}; plan again for this workload")
-        reshards = (
-            unit.reshard_after_forward if settings.reshard_after_forward is None else settings.reshard_after_forward
-        )
+        reshards = unit.reshard_after_forward if reshard is None else reshard
         found.append(Unit(tuple(modules[name] for name in unit.modules), reshards))
         unit_of |= dict.fromkeys(unit.modules, found[-1])
     for weight in workload.frozen:
         each = unit_of.get(_owner(weight.name, unit_of), found[0])
         each.frozen.append(weight.name)
         each.weight_bytes += weight.size_bytes
-        each.gathered_bytes += round(weight.size_bytes * cast_ratio(settings.param_dtype, weight.dtype))
+        each.gathered_bytes += round(weight.size_bytes * cast_ratio(param_dtype, weight.dtype))
     for gradient, ready_s in zip(workload.gradients, workload.columns.ready_s.tolist(), strict=True):
         each, size_bytes = unit_of.get(_owner(gradient.name, unit_of), found[0]), gradient.size_bytes
-        cast_bytes = round(size_bytes * cast_ratio(settings.param_dtype, gradient.dtype))
+        cast_bytes = round(size_bytes * cast_ratio(param_dtype, gradient.dtype))
         each.trained.append(gradient.name)
         each.weight_bytes += size_bytes
         each.gradient_bytes += size_bytes
         each.gathered_bytes += cast_bytes
         each.computed_bytes += cast_bytes
-        each.reduced_bytes += round(
-            size_bytes * cast_ratio(settings.reduce_dtype or settings.param_dtype, gradient.dtype)
-        )
+        each.reduced_bytes += round(size_bytes * cast_ratio(reduce_dtype or param_dtype, gradient.dtype))
         each.last_ready_s = max(each.last_ready_s, ready_s)
     return found
-
-
-def cast_ratio(wanted: str | None, dtype: str) -> float:
-    """FSDP casts only real floating-point tensors."""
-    return DTYPE_BYTES[wanted] / DTYPE_BYTES[dtype] if wanted and "float" in dtype and dtype in DTYPE_BYTES else 1.0
 
 
 def _covering(spans: Sequence[tuple[float, float] | None]) -> tuple[float, float] | None:

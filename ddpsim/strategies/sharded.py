@@ -10,6 +10,8 @@ One list of buckets serves both directions. The step is taken from one update to
 moment at which nothing is in flight.
 """
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -17,22 +19,51 @@ from typing import Any
 import numpy as np
 
 from ddpsim.costs.prices import Price
-from ddpsim.data.buckets import Edges, Layout
+from ddpsim.data.buckets import Edges, Layout, bucket_names
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
-from ddpsim.data.settings import ShardedSettings
+from ddpsim.data.overheads import CollectiveKind
+from ddpsim.data.settings import BucketSettings, spelled_keywords
 from ddpsim.data.workload import DTYPE_BYTES, Workload
 from ddpsim.errors import InputError
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
+from ddpsim.strategies.base import NORM_BYTES, USED_FLAG_BYTES, Aim, Keywords
+from ddpsim.strategies.buckets import BucketStrategy
 from ddpsim.strategies.link_queue import LinkQueue, earliest_finish_s
 from ddpsim.strategies.passes import Change
-from ddpsim.strategies.strategy import NORM_BYTES, USED_FLAG_BYTES, BucketStrategy
+from ddpsim.units import MIB
 
+MEGATRON = "Megatron's size rule"
 PART_ENDS = (1 / 32, 1 / 4)
 """An elementwise optimizer works in parts, cut at these shares of the bytes, so that the first gathers start early."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShardedSettings(BucketSettings):
+    """Buckets fill by DDP's rule, and each is also one all-gather, in reverse order."""
+
+    strategy = "sharded"
+    shown = ("deterministic", "compression")
+
+    def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
+        """Without a plan, `prepare` fills in reverse registration order. Where that is right, the caps are enough."""
+        gradients = sorted(workload.gradients, key=lambda gradient: -(gradient.index or 0))
+        unplanned = bucket_names([replace(gradient, unused=False) for gradient in gradients], self)
+        if list(map(set, unplanned)) != list(map(set, buckets)):
+            return super().code(workload, buckets, world_size)
+        keywords = spelled_keywords({"strategy": self.strategy} | self.run_keywords)
+        return f"model, optimizer = ddpsim.prepare(model, optimizer{keywords})"
+
+
 class Sharded(BucketStrategy[ShardedSettings]):
+    settings_type = ShardedSettings
+    title = "the sharded step"
+    summary = "reduce-scatter in backward, all-gather under the next forward"
+    script_changes = "prepare replaces DDP; clip with ddpsim.clip_grad_norm_, and save ddpsim.full_state"
+    reduction = "reduce_scatter"
+    large_buckets = "Large ones start too late for backward to hide them, and keep the next forward waiting."
+    frees_buckets = True
+
     def __init__(self, workload: Workload, cluster: Cluster, settings: ShardedSettings, **options: Any) -> None:
         if all(gradient.needed_s is None for gradient in workload.gradients):
             raise InputError(
@@ -40,7 +71,10 @@ class Sharded(BucketStrategy[ShardedSettings]):
                 "which the sharded step is planned by; profile or estimate the model again with this ddpsim"
             )
         super().__init__(workload, cluster, settings, **options)
-        costs, own = self.prices.ddp, self.prices.sharded_step_uses_own(settings.deterministic)
+        if settings.cap_kwargs:
+            self.searched = ()
+        # Gloo's own reduce-scatter sends as much as an all-reduce, so there the step never uses it.
+        costs, own = self.prices.ddp, settings.deterministic or cluster.backend == "gloo"
         self.reduce_scatter = self.prices.collective("reduce_scatter", own=own)
         self.all_gather = self.prices.collective("all_gather", own=own)
         self.network = Stream("network", self.reduce_scatter.contention.lanes)
@@ -165,8 +199,8 @@ class Sharded(BucketStrategy[ShardedSettings]):
 
     # What the planner asks.
 
-    def collective_prices(self) -> dict[str, Price]:
-        return {"reduce-scatter": self.reduce_scatter, "all-gather": self.all_gather}
+    def collective_prices(self) -> dict[CollectiveKind, Price]:
+        return {"reduce_scatter": self.reduce_scatter, "all_gather": self.all_gather}
 
     def link_queues(self) -> list[LinkQueue]:
         """With time reversed, forward is like backward: a weight is ready when forward no longer waits for it."""
@@ -188,10 +222,17 @@ class Sharded(BucketStrategy[ShardedSettings]):
         return max(forward_s + max(backward.total_s, reduced_s) + rest_s, self.schedule(self.fewest_buckets).host_s)
 
     @property
-    def megatron_cap_bytes(self) -> int:
+    def fixed_caps(self) -> Keywords | None:
+        return self.settings.cap_kwargs or None
+
+    def baselines(self) -> dict[str, Keywords]:
         """Megatron's distributed optimizer fills buckets to 40 million elements, or a million for each rank if more."""
         elements = max(40_000_000, 1_000_000 * self.cluster.world_size)
-        return elements * DTYPE_BYTES[self.order.dtypes[self.order.largest_dtype]]
+        return {MEGATRON: {"bucket_cap_mb": elements * DTYPE_BYTES[self.order.dtypes[self.order.largest_dtype]] / MIB}}
+
+    @classmethod
+    def levers(cls, settings: ShardedSettings) -> Mapping[Aim, Keywords]:
+        return {} if settings.compression else {"16-bit gradients": {"compression": "bf16"}}
 
     @cached_property
     def _left_s(self) -> Floats:

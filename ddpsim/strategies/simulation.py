@@ -10,25 +10,14 @@ from ddpsim.costs.traced import traced_all_reduce
 from ddpsim.data.checks import check_count, check_factor, check_number, check_type
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.plan import DEFAULT, PLAN, Plan
-from ddpsim.data.settings import (
-    Bucketing,
-    BucketSettings,
-    Compression,
-    DdpSettings,
-    Settings,
-    StrategyName,
-    parse_settings,
-)
+from ddpsim.data.settings import BASELINE, Bucketing, BucketSettings, Compression, Settings
 from ddpsim.data.timeline import Timeline
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim.simulator.results import draw
-from ddpsim.strategies.ddp import Ddp
-from ddpsim.strategies.fsdp import Fsdp
-from ddpsim.strategies.sharded import Sharded
-from ddpsim.strategies.strategy import Strategy
+from ddpsim.strategies import baseline_settings, parse_settings, strategy_for
+from ddpsim.strategies.ddp import Ddp, DdpSettings
 
-STRATEGIES: dict[StrategyName, type[Strategy[Any, Any]]] = {"ddp": Ddp, "sharded": Sharded, "fsdp": Fsdp}
 SAMPLED_STEPS = 101
 
 
@@ -37,7 +26,7 @@ def simulate(
     cluster: Cluster,
     plan: Plan | None = None,
     *,
-    strategy: StrategyName | None = None,
+    strategy: str | None = None,
     deterministic: bool | None = None,
     bucketing: Bucketing | None = None,
     compression: Compression | None = None,
@@ -83,11 +72,6 @@ def simulate(
     return replace(median, p95_step_s=max(p95.step_s, median.step_s))
 
 
-def strategy_for(workload: Workload, cluster: Cluster, settings: Settings, **options: Any) -> Strategy[Any, Any]:
-    """`options` are those of `Strategy`."""
-    return STRATEGIES[settings.strategy](workload, cluster, settings.for_workload(workload), **options)
-
-
 def simulate_settings(workload: Workload, cluster: Cluster, settings: Settings, name: str, **options: Any) -> Timeline:
     strategy = strategy_for(workload, cluster, settings, **options)
     return strategy.timeline(strategy.execute(strategy.layout), name)
@@ -95,7 +79,7 @@ def simulate_settings(workload: Workload, cluster: Cluster, settings: Settings, 
 
 def timeline_of(plan: Plan, baseline: str | None = None, **keywords: Any) -> Timeline:
     """The step of a plan or of one of its baselines, under any other keywords."""
-    settings = (plan.settings if baseline is None else plan.settings_of(baseline)).overridden(keywords)
+    settings = (plan.settings if baseline is None else baseline_settings(plan, baseline)).overridden(keywords)
     name = baseline or (_name_of(settings) if keywords else PLAN)
     return simulate_settings(plan.workload, plan.cluster, settings, name, torch_version=plan.torch_version)
 
@@ -115,7 +99,7 @@ def simulate_traced(workload: Workload) -> Timeline | None:
 
 def _name_of(settings: Settings) -> str:
     caps = settings.describe_caps() if isinstance(settings, BucketSettings) else ""
-    return (caps or DEFAULT) if settings.strategy == "ddp" else ", ".join(filter(None, [settings.strategy, caps]))
+    return (caps or DEFAULT) if settings.strategy == BASELINE else ", ".join(filter(None, [settings.strategy, caps]))
 
 
 def _slowest_ranks(world_size: int, jitter: float, slow_ranks: Mapping[int, float], seed: int) -> list[float]:

@@ -3,7 +3,7 @@
 from ddpsim.costs.usual_bandwidth import bandwidth_verdict
 from ddpsim.data.clocks import HostTimes
 from ddpsim.data.cluster import Cluster
-from ddpsim.data.overheads import CollectiveKind
+from ddpsim.data.overheads import CollectiveKind, spelled
 from ddpsim.data.workload import StepBreakdown, TracedRun, Workload
 from ddpsim.strategies.simulation import simulate_traced
 from ddpsim.units import MIB, format_bytes, format_seconds
@@ -16,7 +16,6 @@ from ddpsim.views.description import (
     format_change,
     format_rate,
     shares_table,
-    spelled,
 )
 
 _ORIGINS = {"profile": "profiled", "trace": "read from a profiler trace", "estimate": "an estimate, not a measurement"}

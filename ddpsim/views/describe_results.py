@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from ddpsim.data.advice import Advice, Lever, Option
+from ddpsim.data.advice import Advice, Option
 from ddpsim.data.cluster import Cluster
-from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, Plan
-from ddpsim.data.settings import DdpSettings
+from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, Lever, Plan
+from ddpsim.data.settings import BASELINE, WHERE_THE_PLAN_IS
 from ddpsim.data.timeline import Bucket, Timeline
 from ddpsim.data.validation import DEFAULT_ROUNDS, Trial, Validation
 from ddpsim.data.workload import Workload
+from ddpsim.planner import verdicts
 from ddpsim.planner.ties import ERROR
+from ddpsim.strategies import STRATEGIES
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.strategies.simulation import timeline_of
 from ddpsim.units import format_bytes, format_seconds
 from ddpsim.views.describe_inputs import (
@@ -33,14 +36,6 @@ from ddpsim.views.description import (
 from ddpsim.views.tracks import memory_over_time
 
 LOWER_BOUND = "lower bound"
-_STRATEGIES = {
-    "ddp": "",
-    "sharded": "sharded: reduce-scatter in backward, all-gather under the next forward",
-    "fsdp": "fsdp: each unit's weights are gathered when they are needed",
-}
-_MODE_KEYWORDS = ("deterministic", "bucketing", "compression", "shard_size", "param_dtype", "reduce_dtype")
-_NO_NEW_BUCKETS = ("Change nothing", "Keep the buckets")
-_DDP_WINS = "DDP is "
 _TOP_LEVERS = 3
 _STRESSES = ("bandwidth", "latency", "compute")
 
@@ -64,7 +59,7 @@ def describe(value: object) -> Description:
 
 def describe_timeline(timeline: Timeline) -> Description:
     facts = [
-        ("Strategy", _STRATEGIES[timeline.strategy]),
+        ("Strategy", _summary(timeline.strategy)),
         ("95th percentile step", format_seconds(timeline.p95_step_s) if timeline.p95_step_s is not None else ""),
         ("Communication", format_seconds(timeline.communication_s)),
         ("Exposed", format_seconds(timeline.exposed_s)),
@@ -89,10 +84,10 @@ def describe_plan(plan: Plan, validation: Validation | None = None) -> Descripti
     headline, code = _recommendation(plan, validation)
     best_cap = ", ".join(f"{key}={value!r}" for key, value in plan.baseline(BEST_CAP).cap_kwargs.items())
     facts = [
-        ("Strategy", _STRATEGIES[plan.strategy]),
+        ("Strategy", _summary(plan.strategy)),
         *_script_changes(plan),
         _peak_memory(plan),
-        ("Best single cap", best_cap if plan.strategy == "ddp" else ""),
+        ("Best single cap", best_cap if plan.strategy == BASELINE else ""),
         ("Mode", _modes(plan)),
         ("For PyTorch", plan.torch_version or ""),
         *(traced_facts(plan.workload, plan.workload.traced) if plan.workload.traced else ()),
@@ -169,10 +164,9 @@ def describe_validation(validation: Validation) -> Description:
 def describe_advice(advice: Advice) -> Description:
     shown = advice.best or min(advice.options, key=lambda option: option.peak_memory_bytes or 0).plan
     headline, code = _recommendation(shown, None) if advice.best else ([], "")
-    if advice.best and advice.best.strategy != "ddp":
+    if advice.best and advice.best.strategy != BASELINE:
         headline = [advice.verdict, *_likely(shown), shown.limit]
-        call, needs_plan, _ = code.partition("# plan:")
-        code = f"{call}# plan: advice.best, or ddpsim.Plan.load() of what -o wrote" if needs_plan else code
+        code = code.replace(WHERE_THE_PLAN_IS, "# plan: advice.best, or ddpsim.Plan.load() of what -o wrote")
     tables = [_options_table(advice)]
     if advice.best and advice.levers:
         tables.append(_levers_table(advice.levers, advice.best))
@@ -244,7 +238,7 @@ def _levers_table(levers: Sequence[Lever], best: Plan) -> Table:
     return Table(
         title="What else would help, largest gain first",
         columns=("Change", "Throughput", "Step", "Cost"),
-        rows=[(each.change, f"{each.speedup:.2f}x", format_seconds(each.step_s), each.cost) for each in levers],
+        rows=[(each.change, f"{each.speedup:.2f}x", format_seconds(each.step_s), each.caveat) for each in levers],
         text_columns=(0, 3),
         caption=f"Throughput is in samples a second, over the best {best.strategy} plan's. Gains do not multiply.",
     )
@@ -266,12 +260,10 @@ def _recommendation(plan: Plan, validation: Validation | None) -> tuple[list[str
         why = "it ran slower than DDP's default" if validation.outcome == "slower" else "it failed its validation"
         return [f"Do not use this plan: {why}.", f"The prediction had been: {plan.verdict}"], ""
     headline = [plan.verdict, *_likely(plan), plan.limit]
-    if plan.verdict.startswith(_NO_NEW_BUCKETS):
+    if verdicts.keeps_buckets(plan):
         if not (isinstance(plan.settings, DdpSettings) and plan.settings.needs_hook(plan.workload)):
             return headline, ""
         return [*headline, f"The mode that you asked for ({_modes(plan)}) still needs ddpsim's wrapper:"], plan.code()
-    if plan.verdict.startswith(_DDP_WINS):
-        headline.append("To shard all the same:")
     if validation:
         label = "The prediction" if validation.outcome == "confirmed" else "A prediction that this run did not confirm"
         headline[0] = f"{label}: {plan.verdict}"
@@ -284,8 +276,13 @@ def _likely(step: Timeline | Plan) -> list[str]:
 
 
 def _script_changes(plan: Plan) -> list[Fact]:
-    changes = "prepare replaces DDP; clip with ddpsim.clip_grad_norm_, and save ddpsim.full_state"
-    return [("In the script", changes)] if plan.strategy == "sharded" else []
+    changes = STRATEGIES[plan.strategy].script_changes
+    return [("In the script", changes)] if changes else []
+
+
+def _summary(strategy: str) -> str:
+    summary = STRATEGIES[strategy].summary
+    return summary and f"{strategy}: {summary}"
 
 
 def _peak_memory(step: Timeline | Plan) -> Fact:
@@ -298,7 +295,7 @@ def _host_busy_s(timeline: Timeline) -> float:
 
 def _modes(plan: Plan) -> str:
     keywords = plan.settings.keywords
-    return ", ".join(f"{key}={keywords[key]!r}" for key in _MODE_KEYWORDS if key in keywords)
+    return ", ".join(f"{key}={keywords[key]!r}" for key in plan.settings.shown if key in keywords)
 
 
 def _baseline_table(plan: Plan) -> Table:

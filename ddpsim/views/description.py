@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ddpsim.data.overheads import CollectiveKind
-from ddpsim.data.settings import StrategyName
 from ddpsim.data.timeline import Interval
 from ddpsim.units import format_seconds
 
@@ -50,14 +48,6 @@ class Description:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def reduction_of(strategy: StrategyName) -> CollectiveKind:
-    return "all_reduce" if strategy == "ddp" else "reduce_scatter"
-
-
-def spelled(kind: CollectiveKind) -> str:
-    return kind.replace("_", "-")
 
 
 def shares_table(title: str, columns: Row, parts: Mapping[str, float], formatted: Callable[[float], str]) -> Table:

@@ -11,10 +11,11 @@ from plotly.offline import get_plotlyjs
 from ddpsim.data.checks import check_type
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import Bucketing, BucketSettings, Compression, StrategyName, parse_settings
+from ddpsim.data.settings import BASELINE, Bucketing, BucketSettings, Compression
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim.planner.planning import quiet_plan
+from ddpsim.strategies import parse_settings
 from ddpsim.strategies.simulation import timeline_of
 from ddpsim.units import MIB
 from ddpsim.views.describe_results import describe_plan
@@ -33,7 +34,7 @@ def explore(
     workload: Workload,
     cluster: Cluster,
     *,
-    strategy: StrategyName = "ddp",
+    strategy: str = BASELINE,
     deterministic: bool = False,
     torch_version: str | None = None,
     bucketing: Bucketing | None = None,
@@ -87,7 +88,7 @@ def explore(
         cap_mb = values.get("Bucket cap")
         # A DDP plan is compared with a cap that it is given, but a sharded one would keep it.
         plan = plan_for(
-            values["World size"], values["Bandwidth"], values["Latency"], cap_mb if strategy == "ddp" else None
+            values["World size"], values["Bandwidth"], values["Latency"], cap_mb if strategy == BASELINE else None
         )
         summary.value = render("cell.html", description=replace(describe_plan(plan), facts=(), tables=()))
         figure.become(_figure(plan, cap_mb))

@@ -10,8 +10,8 @@ from plotly.graph_objects import Figure
 from ddpsim.data.advice import Advice, MemoryLimit, Option
 from ddpsim.data.checks import MAX_RANKS, check_type
 from ddpsim.data.cluster import Cluster
-from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, MEGATRON, PLAN, Plan
-from ddpsim.data.settings import BucketSettings
+from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, Plan
+from ddpsim.data.settings import BASELINE, BucketSettings
 from ddpsim.data.timeline import Timeline
 from ddpsim.data.validation import Validation
 from ddpsim.data.workload import Workload
@@ -19,6 +19,7 @@ from ddpsim.errors import InputError
 from ddpsim.planner.advisor import Advisor
 from ddpsim.planner.planning import cap_scores, replan
 from ddpsim.planner.sweeping import listed
+from ddpsim.strategies import STRATEGIES
 from ddpsim.strategies.simulation import timeline_of
 from ddpsim.units import format_bytes, format_seconds
 from ddpsim.views import style
@@ -29,11 +30,8 @@ from ddpsim.views.style import GIB, LAYOUT_MARKERS, MS, Spec
 from ddpsim.views.timeline_figure import timelines
 
 _CAP_SAMPLES = 160
-_STRATEGY_MARKERS = {
-    "ddp": (style.VERMILION, "square"),
-    "sharded": (style.BLUE, "circle"),
-    "fsdp": (style.GREEN, "diamond"),
-}
+_STRATEGY_MARKERS = ((style.VERMILION, "square"), (style.BLUE, "circle"), (style.GREEN, "diamond"), (style.PURPLE, "x"))
+"""In the order of the registry."""
 _FACTORS = (0.25, 0.5, 1, 2, 4)
 
 
@@ -47,7 +45,7 @@ def figure_of(value: object) -> Figure:
             return timelines(value)
         case Plan():
             title = (
-                "DDP's default above the plan" if value.strategy == "ddp" else f"DDP above the {value.strategy} plan"
+                "DDP's default above the plan" if value.strategy == BASELINE else f"DDP above the {value.strategy} plan"
             )
             return timelines(*rivals_and_plan(value).values(), title=title)
         case Validation():
@@ -67,8 +65,8 @@ def cap_curve(plan: Plan) -> Figure:
     """Step time against `bucket_cap_mb` under the plan's strategy, with its rivals, the plan and the lower bound."""
     check_type("plan", plan, Plan)
     if not isinstance(plan.settings, BucketSettings):
-        raise InputError(f"the {plan.strategy!r} strategy has units and no bucket cap; draw plan.figure() instead")
-    rivals = [each for each in plan.baselines if each.name in (DEFAULT, BEST_CAP, BEST_DDP, MEGATRON)]
+        raise InputError(f"the {plan.strategy!r} strategy has no bucket cap; draw plan.figure() instead")
+    rivals = [each for each in plan.baselines if each.name in LAYOUT_MARKERS or each.strategy != BASELINE]
     marked = {
         each.name: max(plan.settings.with_caps(**each.cap_kwargs).caps_bytes[-1], 1)
         for each in rivals
@@ -94,7 +92,7 @@ def cap_curve(plan: Plan) -> Figure:
     for name, step_s in levels.items():
         traces.append(_level(name, step_s, [caps[0], caps[-1]]) | {"mode": "lines", "line": lines[name]})
     for name, cap in marked.items():
-        marker = LAYOUT_MARKERS[name] | {"size": 12, "line": {"color": "white", "width": 1}}
+        marker = LAYOUT_MARKERS.get(name, style.OTHER_MARKER) | {"size": 12, "line": {"color": "white", "width": 1}}
         traces.append(_level(name, plan.baseline(name).step_s, [cap]) | {"mode": "markers", "marker": marker})
 
     # Tiny caps can cost many times the step, and would flatten the part that matters.
@@ -158,7 +156,7 @@ def strategy_curves(subject: Advice | Plan, world_sizes: Iterable[int] | None = 
         for option in Advisor(subject.workload, subject.cluster.resized(size), keywords).options()[0]:
             curves.setdefault(option.strategy, []).append(option)
     traces = [trace for name, options in curves.items() for trace in _strategy_traces(name, options)]
-    unit = throughput_of(curves["ddp"][0])[1]
+    unit = throughput_of(curves[BASELINE][0])[1]
     throughput = style.axis(f"Throughput of a rank ({unit})", rangemode="tozero")
     peaks_gib = [each.peak_memory_bytes / GIB for each in chain(*curves.values()) if each.peak_memory_bytes]
     if not peaks_gib:
@@ -224,7 +222,7 @@ def _world_size_axis(sizes: Sequence[int]) -> Spec:
 
 
 def _strategy_traces(name: str, options: Sequence[Option]) -> list[Spec]:
-    color, symbol = _STRATEGY_MARKERS[name]
+    color, symbol = _STRATEGY_MARKERS[list(STRATEGIES).index(name) % len(_STRATEGY_MARKERS)]
     hovers = [
         f"{name} on {counted(option.plan.cluster.world_size, 'rank')}<br>step of {format_seconds(option.step_s)}"
         + (f", likely {likely}" if (likely := format_range(option.step_range_s)) else "")

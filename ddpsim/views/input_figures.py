@@ -7,18 +7,18 @@ from itertools import accumulate
 import numpy as np
 from plotly.graph_objects import Figure
 
-from ddpsim.costs.prices import Prices
 from ddpsim.data.checks import check_type
 from ddpsim.data.cluster import Cluster, measured_curves
 from ddpsim.data.curve import Curve
-from ddpsim.data.overheads import COLLECTIVE_KINDS, CollectiveKind
+from ddpsim.data.overheads import COLLECTIVE_KINDS, CollectiveKind, spelled
 from ddpsim.data.plan import PLAN, Plan
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
+from ddpsim.strategies import strategy_for
 from ddpsim.units import MIB, format_bytes, format_seconds
 from ddpsim.views import style
 from ddpsim.views.describe_inputs import traced_parts
-from ddpsim.views.description import counted, format_rate, spelled
+from ddpsim.views.description import counted, format_rate
 from ddpsim.views.style import MS, Spec, literal
 
 _USUAL_SIZES_BYTES = (2**10, 2**28)
@@ -124,10 +124,8 @@ def _curves_of_cluster(cluster: Cluster) -> dict[CollectiveKind, Curve]:
 
 def _curves_of_plan(plan: Plan) -> dict[CollectiveKind, Curve]:
     """The reduction comes first."""
-    prices = Prices(plan.workload, plan.cluster)
-    own = prices.sharded_step_uses_own(plan.deterministic) if plan.strategy == "sharded" else plan.deterministic
-    kinds: list[CollectiveKind] = ["all_reduce"] if plan.strategy == "ddp" else ["reduce_scatter", "all_gather"]
-    return {kind: prices.collective(kind, own=own).times for kind in kinds}
+    prices = strategy_for(plan.workload, plan.cluster, plan.settings).collective_prices()
+    return {kind: price.times for kind, price in prices.items()}
 
 
 def _measurements(cluster: Cluster, drawn: Curve) -> list[Spec]:

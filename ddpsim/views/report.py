@@ -12,6 +12,8 @@ from ddpsim.data.plan import Plan
 from ddpsim.data.validation import Validation
 from ddpsim.errors import InputError
 from ddpsim.formats.files import PathLike, check_writable, write_text
+from ddpsim.strategies import STRATEGIES
+from ddpsim.strategies.buckets import BucketStrategy
 from ddpsim.views.describe_results import describe, describe_plan
 from ddpsim.views.figures import cap_curve, figure_of, gain_map, scaling_curve, strategy_curves, usual_world_sizes
 from ddpsim.views.html import render
@@ -20,11 +22,6 @@ from ddpsim.views.timeline_figure import memory_curve
 
 _MANY_GRADIENTS = 2000
 """Each cell of the gain map and each strategy's point is a plan of its own, so larger models get fewer."""
-_CAP_CAPTIONS = {
-    "ddp": "Large ones start too late for backward to hide them. The default can lie off the curve, since it caps its "
-    "first bucket at 1 MiB.",
-    "sharded": "Large ones start too late for backward to hide them, and keep the next forward waiting.",
-}
 _SCALING_CAPTION = "Each size has a plan of its own. A band is the range that should hold four steps in five."
 _ALWAYS_ASSUMED = (
     "Every rank runs the same step, and each step is like the one that was recorded.",
@@ -76,8 +73,8 @@ def _figures(plan: Plan, validation: Validation | None) -> Iterator[tuple[Figure
         yield memory_curve(plan), "What tensors hold. The allocator, the CUDA context and NCCL come on top."
     if plan.workload.traced and plan.workload.traced.breakdown:
         yield traced_step(plan.workload), "The run that the trace recorded, with the buckets that it had then."
-    if plan.strategy in _CAP_CAPTIONS:
-        yield cap_curve(plan), f"Small buckets pay the latency often. {_CAP_CAPTIONS[plan.strategy]}"
+    if issubclass(strategy := STRATEGIES[plan.strategy], BucketStrategy):
+        yield cap_curve(plan), f"Small buckets pay the latency often. {strategy.large_buckets}"
     yield all_reduce_curve(plan), "Where the curve is flat, latency sets the time; where it rises, bandwidth does."
     try:
         scaling = scaling_curve(plan)

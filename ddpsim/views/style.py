@@ -7,7 +7,7 @@ from typing import Any
 from plotly.graph_objects import Figure
 
 from ddpsim.data.advice import MemoryLimit
-from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, MEGATRON, PLAN
+from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN
 from ddpsim.errors import printable
 from ddpsim.units import format_bytes
 
@@ -24,9 +24,10 @@ LAYOUT_MARKERS: dict[str, Spec] = {
     DEFAULT: {"color": VERMILION, "symbol": "square"},
     BEST_CAP: {"color": INK, "symbol": "diamond"},
     BEST_DDP: {"color": ORANGE, "symbol": "triangle-up"},
-    MEGATRON: {"color": PURPLE, "symbol": "diamond"},
     PLAN: {"color": BLUE, "symbol": "circle"},
 }
+OTHER_MARKER: Spec = {"color": PURPLE, "symbol": "diamond"}
+"""For a baseline that only one strategy has."""
 MS = 1e3
 """Seconds to the milliseconds on every time axis."""
 GIB = 2**30

@@ -13,6 +13,7 @@ from rich.style import Style
 from rich.text import Text
 
 from ddpsim.data.plan import BEST_CAP
+from ddpsim.data.settings import BASELINE
 from ddpsim.errors import printable
 from ddpsim.units import format_bytes, format_seconds
 from ddpsim.views.describe_results import describe
@@ -65,7 +66,7 @@ def sweep_table(rows: Sequence[Mapping[str, Any]]) -> RenderableType:
         ends = (f"{row[end] / row['step_s'] - 1:+.0%}" for end in ("step_low_s", "step_high_s"))
         return {
             **{key: row[key] for key in ("cluster", "world_size", "bandwidth", "latency")},
-            "layout": f"DDP {layout.removeprefix('best ')}" if mixed and row["strategy"] == "ddp" else layout,
+            "layout": f"DDP {layout.removeprefix('best ')}" if mixed and row["strategy"] == BASELINE else layout,
             **{key: row[key] for key in ("buckets", "step_s")},
             "range": " ".join(ends) if row["step_low_s"] != row["step_high_s"] and row["step_s"] else "",
             **{key: row[key] for key in ("exposed_s", *_RATIO_KEYS)},

@@ -16,6 +16,7 @@ from plotly.graph_objects import Figure
 from ddpsim.data.advice import MemoryLimit
 from ddpsim.data.checks import check_type
 from ddpsim.data.plan import Plan
+from ddpsim.data.settings import BASELINE
 from ddpsim.data.timeline import Span, Timeline
 from ddpsim.errors import InputError
 from ddpsim.strategies.simulation import timeline_of
@@ -86,7 +87,7 @@ def timelines(*steps: Timeline, title: str = "Where the time goes") -> Figure:
     for kind in dict.fromkeys(bar.kind for bar in bars if bar.on_host):
         on_host = _trace(kind, [bar for bar in bars if bar.kind == kind and bar.on_host])
         traces.append(on_host | {"name": f"host: {on_host['name']}", "showlegend": False})
-    if any(step.strategy != "ddp" for step in steps):
+    if any(step.strategy != BASELINE for step in steps):
         traces[list(_KINDS).index("copy")]["name"] = _COPIES
     return style.styled(
         literal(title),
@@ -237,7 +238,7 @@ def _trace(kind: str, bars: Sequence[_Bar]) -> Spec:
 def _heading(step: Timeline, top: float, tell_origin: bool) -> Spec:
     """`figure.js` breaks the line at the three spaces when it has to."""
     origin = (", measured" if step.measured else ", predicted") if tell_origin else ""
-    strategy = "" if step.strategy == "ddp" else f"{step.strategy}, "
+    strategy = "" if step.strategy == BASELINE else f"{step.strategy}, "
     text = (
         f"<b>{literal(step.name)}{origin}: {format_seconds(step.step_s)}</b>   "
         f"{strategy}{counted(len(step.buckets), 'bucket')}, {format_seconds(step.exposed_s)} exposed"

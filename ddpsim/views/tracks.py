@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ddpsim.data.overheads import CollectiveKind
+from ddpsim.data.overheads import CollectiveKind, spelled
 from ddpsim.data.timeline import Bucket, Span, Timeline
 from ddpsim.formats.files import PathLike, write_text
-from ddpsim.views.description import reduction_of, spelled
+from ddpsim.strategies import STRATEGIES
 
 _ROUNDING_S = 1e-12
 _HOST, _COMPUTE, _EXPOSED, _FIRST_LANE = 0, 1, 2, 3
@@ -27,7 +27,7 @@ class Collective(NamedTuple):
 
 def collectives_of(timeline: Timeline) -> list[Collective]:
     """The reductions and then the gathers, each in launch order and in the first lane that is free when it starts."""
-    reduction = reduction_of(timeline.strategy)
+    reduction = STRATEGIES[timeline.strategy].reduction
     found = [Collective(reduction, f"bucket {i}", bucket, 0) for i, bucket in enumerate(timeline.buckets)]
     found += [Collective("all_gather", f"gather {i}", bucket, 0) for i, bucket in enumerate(timeline.gathers)]
     free_at_s: list[float] = []

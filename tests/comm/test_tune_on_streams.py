@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import parse_settings
 from ddpsim.data.validation import ValidationOptions
+from ddpsim.strategies import parse_settings
 from ddpsim_torch.comm.futures import future_on
 from ddpsim_torch.comm.sums.reference import reference_reduction
 from ddpsim_torch.jobs.loader import load_job

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import ddpsim
 from ddpsim import Cluster, InputError, Plan, Workload
-from ddpsim.data.settings import DdpSettings
 from ddpsim.formats import files
 from ddpsim.formats.native import to_document
 from ddpsim.planner.planning import quiet_plan
+from ddpsim.strategies.ddp import DdpSettings
 from generated import full_clusters, random_workload, textbook, workloads
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -49,6 +49,14 @@ def test_saved_files_load_whole(path, workload, cluster):
 def test_released_files_still_open_whole(kind):
     fixture = FIXTURES / f"{kind.__name__.lower()}-v1.json"
     assert to_document(kind.load(fixture)) == json.loads(fixture.read_text())
+
+
+@pytest.mark.parametrize("strategy", ["sharded", "fsdp"])
+def test_released_plans_of_the_other_strategies_open_whole_and_simulate_as_they_did(strategy):
+    fixture = FIXTURES / f"plan-{strategy}-v1.json"
+    plan = Plan.load(fixture)
+    assert to_document(plan) == json.loads(fixture.read_text())
+    assert ddpsim.simulate(plan.workload, plan.cluster, plan).step_s == pytest.approx(plan.step_s)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import ddpsim
 from ddpsim.data.curve import Curve
 from ddpsim.data.overheads import Contention, DdpCosts
-from ddpsim.data.settings import DdpSettings
 from ddpsim.planner.planning import quiet_plan
 from ddpsim.planner.ties import MOST_RESOLUTION
+from ddpsim.strategies.ddp import DdpSettings
 from generated import full_clusters, random_workload, switches, textbook, textbook_clusters, workload_of, workloads
 
 MB, MIB = 10**6, 2**20

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import ddpsim
-from ddpsim.data.settings import FsdpUnit
+from ddpsim.strategies.fsdp_units import FsdpUnit
 from ddpsim_torch.runtime.fsdp import repeated_blocks
 from on_ranks import on_ranks
 from trained_models import Language, Routed, assert_same, built, prepared, state_alone, train

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import ddpsim
 from ddpsim.data.curve import Curve
 from ddpsim.data.overheads import Contention, DdpCosts
-from ddpsim.data.settings import DdpSettings
 from ddpsim.data.workload import Exchange
-from ddpsim.strategies.simulation import strategy_for
+from ddpsim.strategies import strategy_for
+from ddpsim.strategies.ddp import DdpSettings
 from generated import full_clusters, random_workload, switches, textbook, textbook_clusters, workload_of, workloads
 
 MB = 10**6

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 import ddpsim
 from ddpsim.data.clocks import HostTimes
 from ddpsim.data.overheads import DdpCosts
-from ddpsim.data.settings import parse_settings
-from ddpsim.strategies.simulation import strategy_for
+from ddpsim.strategies import parse_settings, strategy_for
 from generated import blocks_workload, full_clusters, textbook, textbook_clusters, with_two_clocks, workloads
 
 PER_TENSOR = {"bucket_cap_mb": 1e-6}

@@ -11,9 +11,10 @@ from torch.distributed.fsdp import FSDPModule
 
 import ddpsim
 from ddpsim.data.model import GpuSpec
-from ddpsim.data.settings import FsdpSettings
 from ddpsim.planner.planning import replan
-from ddpsim.strategies.simulation import strategy_for, timeline_of
+from ddpsim.strategies import strategy_for
+from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.simulation import timeline_of
 from generated import blocks_workload, full_clusters, random_workload, textbook, with_two_clocks
 
 MB = 10**6

@@ -14,9 +14,9 @@ import ddpsim
 from ddpsim.data.curve import Curve
 from ddpsim.data.model import OptimizerState
 from ddpsim.data.overheads import Contention
-from ddpsim.data.settings import DdpSettings
 from ddpsim.planner.planning import quiet_plan
 from ddpsim.planner.refitting import refitted
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.base.progress import listening
 from ddpsim_torch.launch.launcher import run_on_ranks

@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddpsim.data.checks import check_count
-from ddpsim.data.settings import checked_ddp_kwargs
 from ddpsim.data.workload import MAX_ACCUMULATION_STEPS
 from ddpsim.errors import InputError
+from ddpsim.strategies.ddp import checked_ddp_kwargs
 from ddpsim_torch.base.parameters import gradients_of
 from ddpsim_torch.base.torch_internals import uncompiled
 

@@ -1,6 +1,5 @@
 """Everything that can stand for a job, turned into one."""
 
-import difflib
 import importlib
 import importlib.util
 import os
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+from ddpsim.data import checks
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim_torch.base.job import Job
@@ -58,8 +58,7 @@ def _load_named(name: str) -> Job:
     if name.endswith(".py"):
         raise InputError(f"{name}: names no function; write {name}:function")
     if not (colon and where and attribute.isidentifier()):
-        close = difflib.get_close_matches(name, BUNDLED_JOBS, n=1)
-        raise InputError(f"{name!r} is neither a file nor a job; " + (f"did you mean {close[0]}?" if close else _FORMS))
+        raise InputError(f"{name!r} is neither a file nor a job; {checks.way_out(name, BUNDLED_JOBS, _FORMS)}")
     module = _import_file(where) if where.endswith(".py") else _import_module(where)
     if not callable(getattr(module, attribute, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]

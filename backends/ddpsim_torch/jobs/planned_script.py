@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import DdpSettings, without_caps
+from ddpsim.data.settings import without_caps
 from ddpsim.errors import InputError, warn
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.units import format_seconds
 from ddpsim_torch.base.groups import group_in, placement_in
 from ddpsim_torch.base.module_hooks import eager

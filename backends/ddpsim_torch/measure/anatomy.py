@@ -91,8 +91,14 @@ def aliases_of(model: nn.Module) -> dict[str, tuple[str, ...]]:
 
 
 def frozen_weights(model: nn.Module, trained: set[str]) -> tuple[FrozenWeight, ...]:
+    aliases = aliases_of(model)
     return tuple(
-        FrozenWeight(name=name, size_bytes=each.numel() * each.element_size(), dtype=dtype_name(each.dtype))
+        FrozenWeight(
+            name=name,
+            size_bytes=each.numel() * each.element_size(),
+            dtype=dtype_name(each.dtype),
+            aliases=aliases.get(name, ()),
+        )
         for name, each in model.named_parameters()
         if name not in trained and not nn.parameter.is_lazy(each)
     )

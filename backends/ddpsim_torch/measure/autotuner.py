@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 from ddpsim.data.checks import check_type
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import Bucketing, Compression, DdpSettings, Settings
+from ddpsim.data.settings import Bucketing, Compression, Settings
 from ddpsim.data.workload import Workload
 from ddpsim.errors import warn
 from ddpsim.planner.planning import quiet_plan
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.devices import on_device_of
 from ddpsim_torch.base.groups import from_all_ranks, from_rank, group_in, placement_in, require_group
 from ddpsim_torch.base.job import Job, Step

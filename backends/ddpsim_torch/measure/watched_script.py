@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpsim.data.settings import checked_ddp_kwargs
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
+from ddpsim.strategies.ddp import checked_ddp_kwargs
 from ddpsim_torch.base.devices import on_device_of
 from ddpsim_torch.jobs.scripts import Construct, Script
 from ddpsim_torch.measure.autotuner import slowest_of

@@ -6,9 +6,9 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.data.buckets import bucket_names
-from ddpsim.data.settings import DdpSettings
 from ddpsim.data.workload import Gradient, Workload
 from ddpsim.errors import warn
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.units import format_bytes
 from ddpsim_torch.base.parameters import gradients_of
 from ddpsim_torch.base.torch_internals import first_bucket_sizes, rebuilt_bucket_indices

@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpsim.data.buckets import bucket_names
 from ddpsim.data.checks import check_type
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import Bucketing, Compression, DdpSettings
+from ddpsim.data.settings import Bucketing, Compression
 from ddpsim.errors import InputError
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.units import MIB
 from ddpsim_torch.base.devices import on_device_of
 from ddpsim_torch.base.groups import from_all_ranks, group_in, placement_in, require_group

@@ -18,8 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from ddpsim.data.settings import FsdpSettings, FsdpUnit
 from ddpsim.errors import InputError
+from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.fsdp_units import FsdpUnit
 from ddpsim_torch.base.devices import device_of, gpu_of
 from ddpsim_torch.base.module_hooks import eager
 from ddpsim_torch.base.torch_internals import uncompiled

@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.futures import Future
 
-from ddpsim.data.settings import ShardedSettings
 from ddpsim.errors import InputError, RunError
+from ddpsim.strategies.sharded import ShardedSettings
 from ddpsim.units import MIB
 from ddpsim_torch.base.devices import Stamp, clock_for
 from ddpsim_torch.base.torch_internals import in_backward, names_ignored_by_ddp

@@ -14,8 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpsim.data.buckets import bucket_names
 from ddpsim.data.checks import check_type
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import DdpSettings, FsdpSettings, Settings, ShardedSettings, StrategyName, parse_settings
+from ddpsim.data.settings import Settings
 from ddpsim.errors import InputError, warn
+from ddpsim.strategies import parse_settings
+from ddpsim.strategies.ddp import DdpSettings
+from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.sharded import ShardedSettings
 from ddpsim_torch.base.devices import device_of, on_device_of
 from ddpsim_torch.base.groups import group_in, placement_in
 from ddpsim_torch.base.parameters import ddp_parameters, gradients_of
@@ -43,7 +47,7 @@ def prepare(
     optimizer: optim.Optimizer,
     plan: Plan | None = None,
     *,
-    strategy: StrategyName | None = None,
+    strategy: str | None = None,
     deterministic: bool | None = None,
     **keywords: Any,
 ) -> tuple[Any, optim.Optimizer]:

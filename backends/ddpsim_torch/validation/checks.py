@@ -22,8 +22,9 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from ddpsim.data.plan import DEFAULT, PLAN
-from ddpsim.data.settings import DdpSettings, Settings
+from ddpsim.data.settings import Settings
 from ddpsim.data.validation import BITS, GRADIENTS, WEIGHTS
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.groups import from_all_ranks
 from ddpsim_torch.base.parameters import ddp_parameters
 from ddpsim_torch.base.progress import report_progress

@@ -20,8 +20,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import DdpSettings, FsdpSettings, Settings, ShardedSettings
+from ddpsim.data.settings import Settings
 from ddpsim.errors import InputError
+from ddpsim.strategies.ddp import DdpSettings
+from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.sharded import ShardedSettings
 from ddpsim_torch.base.devices import clock_for, device_of
 from ddpsim_torch.base.module_hooks import eager
 from ddpsim_torch.base.parameters import ddp_parameters, gradients_of

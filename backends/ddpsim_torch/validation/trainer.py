@@ -14,9 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import DdpSettings, Settings
+from ddpsim.data.settings import Settings
 from ddpsim.data.timeline import SpanKind
 from ddpsim.errors import InputError
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.compilation import compilation_of
 from ddpsim_torch.base.devices import Stamp, clock_for, device_of
 from ddpsim_torch.base.groups import from_all_ranks, mean_over_ranks

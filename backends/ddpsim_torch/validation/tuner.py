@@ -8,10 +8,11 @@ from typing import Any
 import torch.distributed as dist
 
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import DdpSettings, Settings, without_caps
+from ddpsim.data.settings import Settings, without_caps
 from ddpsim.data.validation import Validation, ValidationOptions
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.job import Job
 from ddpsim_torch.jobs.loader import job_name, load_job
 from ddpsim_torch.launch.process_group import share_refusal

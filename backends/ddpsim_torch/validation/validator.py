@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ddpsim.data.checks import check_type
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, YOUR_SETTING, Plan
-from ddpsim.data.settings import DdpSettings, Settings, as_ddp, without_caps
+from ddpsim.data.settings import Settings, without_caps
 from ddpsim.data.validation import (
     BUCKETS,
     DEFAULT_ROUNDS,
@@ -28,6 +28,7 @@ from ddpsim.data.validation import (
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim.planner.refitting import refitted
+from ddpsim.strategies.ddp import DdpSettings, as_ddp
 from ddpsim.strategies.simulation import simulate_settings
 from ddpsim.units import format_seconds
 from ddpsim_torch.base.devices import device_of, on_device_of

@@ -5,11 +5,11 @@ layout. `schedule` then writes the step for any layout, in time that grows only 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import repeat
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,27 +17,29 @@ from typing_extensions import Self
 
 from ddpsim.costs.caveats import assumed_host, assumptions, caveats
 from ddpsim.costs.exchanges import buffer_broadcast_bytes, equivalent_bytes
-from ddpsim.costs.microbatch_split import split_microbatches
 from ddpsim.costs.prices import Price, Prices
-from ddpsim.data.buckets import BucketOrder, Layout, fills_in_reverse
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
-from ddpsim.data.settings import BucketSettings, Settings
+from ddpsim.data.overheads import CollectiveKind
+from ddpsim.data.settings import Settings
 from ddpsim.data.timeline import SpanKind, Timeline
-from ddpsim.data.workload import DTYPE_BYTES, Workload
+from ddpsim.data.workload import Workload
 from ddpsim.simulator.engine import Execution, execute
 from ddpsim.simulator.fast_engine import step_seconds
 from ddpsim.simulator.memory import memory_levels
 from ddpsim.simulator.results import draw
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
-from ddpsim.strategies.link_queue import LinkQueue
-from ddpsim.strategies.passes import Pass, Points, StepBuilder
+from ddpsim.strategies.passes import Pass, StepBuilder
 from ddpsim.units import MIB
 
 _Settings = TypeVar("_Settings", bound=Settings)
-_BucketSettings = TypeVar("_BucketSettings", bound=BucketSettings)
+
 _Layout = TypeVar("_Layout")
 _Seconds = TypeVar("_Seconds", float, Floats)
+
+Keywords = dict[str, Any]
+Aim = Literal["16-bit gradients", "16-bit weights", "less memory"]
+"""What the advice may want of any strategy, which each reaches by keywords of its own."""
 
 NORM_BYTES = 8
 USED_FLAG_BYTES = 4
@@ -55,7 +57,29 @@ def gloo_receive_bytes(largest_bytes: float, ranks: int) -> int:
 
 
 class Strategy(ABC, Generic[_Settings, _Layout]):
-    """`compute_scale` multiplies the compute times. `skewed=False` leaves out the cluster's own slowest rank."""
+    """One way to train on many ranks.
+
+    A subclass gives `settings_type`, `title` and `schedule`, and joins `STRATEGIES`. It can then be simulated, planned,
+    advised, printed and saved. The rest has defaults: `layout` for a step that its settings do not fully describe, and
+    the methods under "What the planner asks" for one that has anything to search.
+
+    `compute_scale` multiplies the compute times. `skewed=False` leaves out the cluster's own slowest rank.
+    """
+
+    settings_type: ClassVar[type[Settings]]
+    title: ClassVar[str]
+    """Its name inside a sentence."""
+    summary: ClassVar[str] = ""
+    """How its step differs from DDP's, in a line."""
+    script_changes: ClassVar[str] = ""
+    """What a script must do beside pasting the plan's code."""
+    is_stock: ClassVar[bool] = False
+    """Whether PyTorch runs it without ddpsim. Such a strategy wins a tie."""
+    bucket_noun: ClassVar[str] = "bucket"
+    reduction: ClassVar[CollectiveKind] = "all_reduce"
+    """The collective that carries the gradients."""
+    searched: tuple[str, ...] = ()
+    """The keywords that the planner chooses."""
 
     def __init__(
         self,
@@ -82,25 +106,21 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
         self.network = Stream("network", self.all_reduce.contention.lanes)
 
     @property
-    @abstractmethod
     def layout(self) -> _Layout:
-        """The layout that the settings give."""
+        """The layout that the settings give: None, where they say everything."""
+        return cast(_Layout, None)
 
     @abstractmethod
     def schedule(self, layout: _Layout, *, described: bool = False) -> Schedule:
         """One step. Only a `described` one can be drawn."""
 
-    @abstractmethod
-    def lower_bound_s(self) -> float:
-        """No layout makes the step shorter."""
-
     def notes(self) -> list[str]:
         """Caveats that are particular to this strategy."""
         return []
 
-    def collective_prices(self) -> dict[str, Price]:
-        """The collectives that carry the gradients and the weights, by name."""
-        return {"all-reduce": self.all_reduce}
+    def collective_prices(self) -> dict[CollectiveKind, Price]:
+        """The collectives that carry the gradients and the weights, in that order."""
+        return {"all_reduce": self.all_reduce}
 
     def wire_share(self, dtype: str) -> float:
         """The bytes that are sent for each byte of gradients."""
@@ -126,10 +146,51 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
             assumptions=assumptions(workload, self.collective_prices(), self.host),
         )
 
-    def varied(self, *, cluster: Cluster | None = None, settings: _Settings | None = None, **options: Any) -> Self:
+    def varied(self, *, cluster: Cluster | None = None, settings: Any = None, **options: Any) -> Self:
         """The same strategy for the same workload, with something else changed."""
         options["torch_version"] = self.torch_version
         return type(self)(self.workload, cluster or self.cluster, settings or self.settings, **options)
+
+    # What the planner asks.
+
+    def lower_bound_s(self) -> float:
+        """No layout makes the step shorter. By default: the passes, and a share of the update for each rank."""
+        workload, share = self.workload, 1 / self.cluster.world_size
+        passes_s = workload.accumulation_steps * (workload.forward_s + workload.backward_s) * self.pass_scale
+        return passes_s + self.update_s("clip", share)[0] + self.update_s("optimizer", share)[0]
+
+    def starts(self) -> list[Keywords]:
+        """Where the search over settings starts: at the first, unless only a later one fits in memory."""
+        return [{}]
+
+    def stages(self) -> list[list[Keywords]]:
+        """Each stage tries its keywords on the best settings so far. Earlier ones win ties."""
+        return []
+
+    def baselines(self) -> dict[str, Keywords]:
+        """Other ways to set this strategy up, which a plan is shown beside: each one's name and bucket caps, if any."""
+        return {}
+
+    def bucket_count(self, layout: _Layout) -> int:
+        return sum(task.kind == "reduction" for task in self.schedule(layout).tasks)
+
+    def switches(self) -> Iterator[tuple[Keywords, str]]:
+        """Keywords that may shorten the step and leave its arithmetic alone, and when each may be used."""
+        return iter(())
+
+    @classmethod
+    def levers(cls, settings: _Settings) -> Mapping[Aim, Keywords]:
+        """The keywords for each aim that these settings can reach and have left open."""
+        return {}
+
+    @classmethod
+    def on_more_ranks(cls, settings: _Settings) -> _Settings:
+        """A plan's settings, made to save as much memory on a larger cluster as they can."""
+        return settings
+
+    def plan_notes(self) -> list[str]:
+        """Caveats of the search."""
+        return []
 
     # The rest serves the subclasses, in writing their steps.
 
@@ -262,116 +323,4 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
         return work.device_s * scale + exchanges_s, work.host_s * scale, (work.elapsed_s - work.device_s) * scale
 
 
-class Alternative(NamedTuple):
-    """Keywords that may shorten the step, and when they may be used."""
-
-    keywords: dict[str, Any]
-    caveat: str
-
-
-class BucketStrategy(Strategy[_BucketSettings, Layout]):
-    """A strategy whose layout is buckets that fill to caps. The planner searches the caps."""
-
-    def __init__(
-        self,
-        workload: Workload,
-        cluster: Cluster,
-        settings: _BucketSettings,
-        *,
-        order: BucketOrder | None = None,
-        **options: Any,
-    ) -> None:
-        self.split = split_microbatches(settings.microbatches, cluster.world_size) if settings.microbatches else None
-        if self.split:
-            workload = workload.scaled(accumulation_steps=self.split.most)
-        super().__init__(workload, cluster, settings, **options)
-        self.order = order or BucketOrder(workload.gradients, settings, self.torch_version)
-        self.sizes = workload.columns.sizes_bytes
-        self.running_bytes = self.order.running(self.sizes)
-        self.wire_sizes = self.sizes
-        """The bytes that are sent for each gradient."""
-        if settings.compression:
-            self.wire_sizes = self.sizes * [self.wire_share(gradient.dtype) for gradient in workload.gradients]
-        self.running_wire_bytes = self.order.running(self.wire_sizes) if settings.compression else self.running_bytes
-
-    @property
-    def layout(self) -> Layout:
-        return self.order.layout(self.settings.caps_bytes)
-
-    @abstractmethod
-    def link_queues(self) -> list[LinkQueue]:
-        """The step's communication in the textbook model, whose best cuts are where the planner starts."""
-
-    @property
-    def is_textbook(self) -> bool:
-        """Whether its one link queue is the whole truth, so that the best cuts for that are the best."""
-        return False
-
-    @property
-    def least_cap_bytes(self) -> int:
-        """Some cap must be at least this large."""
-        return 1
-
-    def alternatives(self) -> Iterator[Alternative]:
-        return iter(())
-
-    def varied(
-        self, *, cluster: Cluster | None = None, settings: _BucketSettings | None = None, **options: Any
-    ) -> Self:
-        order = self.order if settings is None or fills_in_reverse(settings) == self.order.reversed else None
-        return super().varied(cluster=cluster, settings=settings, order=order, **options)
-
-    def wire_share(self, dtype: str) -> float:
-        return 2 / DTYPE_BYTES[dtype] if self.settings.compression else 1.0
-
-    @property
-    def fewest_buckets(self) -> Layout:
-        return self.order.layout((self.order.shared_offsets[-1] + 1,) * 2)
-
-    def notes(self) -> list[str]:
-        advice = self.split.advice() if self.split else None
-        return [f"{advice[0].upper()}{advice[1:]}."] if advice else []
-
-    def earlier_microbatches(self, step: StepBuilder) -> list[Collective]:
-        """All microbatches but one. They send nothing, except for the rounds of an awkward split, which it returns."""
-        count, done, rounds = self.workload.accumulation_steps - 1, 0, []
-        for after in [*(min(each.after, count) for each in self.split.rounds), None] if self.split else [None]:
-            if (share := ((count if after is None else after) - done) / max(count, 1)) > 0:
-                work_s, issue_s, lead_s = (share * seconds for seconds in self._earlier_microbatches)
-                step.compute("accumulation", work_s, issue_s, busy_share=self.busy_share).lead_s = lead_s
-            if after is not None:
-                price, done = self.prices.collective("reduce_scatter", own=True), after
-                rounds += self.collectives("reduction", price, [self._partial_sum_bytes])
-                step.launch(rounds[-1])
-                step.hold_meanwhile("buckets", self._partial_sum_bytes)
-        return rounds
-
-    @cached_property
-    def _partial_sum_bytes(self) -> int:
-        """Partial sums are never rounded, so those of 16-bit gradients travel as float32."""
-        return sum(g.size_bytes * max(4 // DTYPE_BYTES[g.dtype], 1) for g in self.workload.gradients)
-
-    def describe(self, collectives: Sequence[Collective], layout: Layout, sent_bytes: Floats) -> None:
-        """Tells each bucket's collective which parameters it is for."""
-        edges, gradients = self.order.edges(layout), self.workload.gradients
-        names = tuple([gradients[i].name for i in self.order.indices.tolist()])
-        rows = zip(collectives, layout, edges.starts.tolist(), edges.stops.tolist(), sent_bytes.tolist(), strict=True)
-        for collective, (dtype, first, last), start, stop, sent in rows:
-            offsets = self.order.offsets[dtype]
-            collective.params, collective.size_bytes = names[start:stop], offsets[last] - offsets[first]
-            collective.sent_bytes = round(sent)
-
-    def full_points(self, backward: Pass) -> Points:
-        """For each of `order.indices`, the point of backward from which a bucket that ends its launch there is full."""
-        direction = slice(None, None, -1 if self.order.reversed else 1)
-        by_dtype = np.split(backward.point_of[self.order.indices], self.order.firsts[1:-1])
-        each = [np.maximum.accumulate(points[direction]) for points in by_dtype]
-        return np.concatenate([points[direction] for points in each])
-
-    def link_queue(self, price: Price, ready_s: Floats, end_s: float, *, sent: bool = True, **rest: Any) -> LinkQueue:
-        """`ready_s` has a time for each of the workload's gradients. The other dtypes' traffic is spread evenly."""
-        order = self.order
-        sizes = self.sizes[order.counted]
-        share = self.wire_share(order.dtypes[order.largest_dtype]) if sent else 1.0
-        share *= order.shared_offsets[-1] / max(float(sizes.sum()), 1)
-        return LinkQueue(price, sizes, ready_s[order.counted], end_s, share, self.busy_share, **rest)
+AnyStrategy = Strategy[Any, Any]

@@ -1,15 +1,17 @@
-"""The plan in two sentences: what to do, and what limits the step."""
+"""Every verdict, of a plan and of advice: what to do, and what limits the step."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, Baseline, Plan, Switch
-from ddpsim.data.settings import BucketSettings
+from ddpsim.data.advice import MemoryLimit, Option
+from ddpsim.data.overheads import spelled
+from ddpsim.data.plan import BEST_CAP, DEFAULT, YOUR_SETTING, Baseline, Plan
+from ddpsim.data.settings import BASELINE, BucketSettings
 from ddpsim.data.timeline import Timeline
 from ddpsim.simulator.results import CriticalPath
-from ddpsim.strategies.strategy import Strategy
+from ddpsim.strategies import STRATEGIES
+from ddpsim.strategies.base import AnyStrategy
 from ddpsim.units import format_bytes, format_seconds
 
 WORTHWHILE_GAIN = 0.01
@@ -20,18 +22,42 @@ _MINOR_SHARE = 0.05
 """Of the step. Communication that takes no more than this does not limit it."""
 _HOST_BOUND_IDLE_SHARE = 0.15
 _HOST_BOUND_BUSY_SHARE = 0.5
-COMPILED_VERDICT = (
+_SMALL_GAIN = 0.05
+_COMPILED = (
     "Change nothing: under DDP, torch.compile cuts this model's graph to fit the buckets, which a profile of the "
     "uncut graph cannot predict. Compile each layer on its own to get a plan."
 )
 
 
-def ddp_verdict(plan: Plan, current: Baseline, best_s: float, switches: Sequence[Switch]) -> str:
-    """`current` is what the user runs now, and `best_s` the fastest step that was found, chosen or not."""
-    chosen, best_cap = plan.settings, plan.baseline(BEST_CAP)
+def title_of(strategy: str, *, first: bool = False) -> str:
+    """Its name inside a sentence, or as the `first` word of one."""
+    title = STRATEGIES[strategy].title
+    return title[0].upper() + title[1:] if first else title
+
+
+def needs(step: Plan | Timeline) -> str:
+    return f"needs {format_bytes(step.peak_memory_bytes or 0)}"
+
+
+def current_of(plan: Plan) -> Baseline:
+    """What the user runs now."""
+    return next((each for each in plan.baselines if each.name == YOUR_SETTING), plan.baseline(DEFAULT))
+
+
+def keeps_buckets(plan: Plan) -> bool:
+    """Whether this is a DDP plan that advises no other buckets than the script has."""
+    is_idle = plan.workload.compiled == "whole" or _gain(plan.step_s, current_of(plan).step_s) <= WORTHWHILE_GAIN
+    return plan.strategy == BASELINE and is_idle
+
+
+def against_current_caps(plan: Plan, best_s: float) -> str:
+    """The verdict of a DDP plan. `best_s` is the fastest step that was found, chosen or not."""
+    if plan.workload.compiled == "whole":
+        return _COMPILED
+    chosen, best_cap, current = plan.settings, plan.baseline(BEST_CAP), current_of(plan)
     assert isinstance(chosen, BucketSettings)
     step_s, now = plan.step_s, "DDP's default" if current.name == DEFAULT else current.name
-    if _gain(step_s, current.step_s) > WORTHWHILE_GAIN:
+    if not keeps_buckets(plan):
         saving = _saving(step_s, current.step_s, now)
         if not chosen.describe_caps():
             return f"Go back to DDP's default buckets: {saving}"
@@ -41,7 +67,7 @@ def ddp_verdict(plan: Plan, current: Baseline, best_s: float, switches: Sequence
         alternative = f" Plain {cap} is only {_percent(gap)} slower." if gap < 2 * WORTHWHILE_GAIN else ""
         return f"Use {_buckets(plan)}: {saving}{alternative}"
 
-    switch = min(switches, key=lambda each: each.step_s, default=None)
+    switch = min(plan.switches, key=lambda each: each.step_s, default=None)
     switch_gain = _gain(switch.step_s, current.step_s) if switch else 0.0
     if switch and switch_gain > _LARGE_GAIN:
         saving = _saving(switch.step_s, current.step_s, now)
@@ -60,15 +86,39 @@ def ddp_verdict(plan: Plan, current: Baseline, best_s: float, switches: Sequence
     return f"Change nothing: {reason}"
 
 
-def strategy_verdict(what: str, noun: str, plan: Plan, resolution: float) -> str:
-    """For a strategy other than DDP, which is held against the best that DDP can do."""
-    best_ddp = plan.baseline(BEST_DDP)
-    step_s, ddp = plan.step_s, format_seconds(best_ddp.step_s)
+def against_ddp(plan: Plan, best_ddp: Plan, resolution: float) -> str:
+    """The verdict of any other strategy's plan, which is held against the best that DDP can do."""
+    what, step_s, ddp = title_of(plan.strategy), plan.step_s, format_seconds(best_ddp.step_s)
     if (gain := _gain(step_s, best_ddp.step_s)) > max(resolution, WORTHWHILE_GAIN):
-        return f"Use {what} with {_buckets(plan, noun)}: {_saving(step_s, best_ddp.step_s, 'the best DDP plan')}"
+        return f"Use {what} with {_buckets(plan)}: {_saving(step_s, best_ddp.step_s, 'the best DDP plan')}"
     how = "DDP is faster" if gain < 0 else "DDP is about as fast"
     times = f"its best plan takes {ddp}, and {what} {format_seconds(step_s)}"
     return f"{how}: {times}. Shard only if DDP does not fit in memory."
+
+
+def among_options(best: Option | None, options: Sequence[Option], leanest: Option, limit: MemoryLimit | None) -> str:
+    usable = format_bytes(limit.usable_bytes) if limit else ""
+    ddp = options[0]
+    if best is None:
+        return (
+            f"Nothing fits: even {title_of(leanest.strategy)} {needs(leanest.plan)} on each rank, "
+            f"and there is room for {usable}."
+        )
+    if best is ddp:
+        others = [option for option in options[1:] if option.fits is not False]
+        return f"Use DDP{': no other strategy is faster' if others else ''}. {ddp.plan.verdict}"
+    text = f"Use {title_of(best.strategy)}: a step takes {format_seconds(best.step_s)}"
+    if ddp.fits is False:
+        return (
+            f"{text} and {needs(best.plan)} on each rank. "
+            f"DDP does not fit: it {needs(ddp.plan)}, and there is room for {usable}."
+        )
+    text += f" instead of {format_seconds(ddp.plan.default_step_s)} with DDP's default"
+    if ddp.step_s < ddp.plan.default_step_s:
+        text += f", or {format_seconds(ddp.step_s)} with its best buckets"
+    if (gain := -_gain(ddp.step_s, best.step_s)) < _SMALL_GAIN:
+        return f"{text}. DDP is only {gain:.1%} slower, so staying with it costs little."
+    return f"{text}."
 
 
 def _gain(step_s: float, other_s: float) -> float:
@@ -82,7 +132,8 @@ def _saving(step_s: float, other_s: float, other: str) -> str:
     )
 
 
-def _buckets(plan: Plan, noun: str = "bucket") -> str:
+def _buckets(plan: Plan) -> str:
+    noun = STRATEGIES[plan.strategy].bucket_noun
     return f"one {noun}" if len(plan.buckets) == 1 else f"these {len(plan.buckets)} {noun}s"
 
 
@@ -90,7 +141,7 @@ def _percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 else "a fraction of 0.1%"
 
 
-def limit(strategy: Strategy[Any, Any], timeline: Timeline, path: CriticalPath) -> str:
+def limit(strategy: AnyStrategy, timeline: Timeline, path: CriticalPath) -> str:
     """Names whatever takes most of the critical path beside compute."""
     workload, step = strategy.workload, format_seconds(timeline.step_s)
     minor_s = _MINOR_SHARE * timeline.step_s + 1e-12
@@ -120,7 +171,7 @@ def limit(strategy: Strategy[Any, Any], timeline: Timeline, path: CriticalPath) 
     return _late_gradient(strategy, communicating_s) or _link_limit(strategy, timeline, communicating_s, blocked_s)
 
 
-def _late_gradient(strategy: Strategy[Any, Any], exposed_s: float) -> str | None:
+def _late_gradient(strategy: AnyStrategy, exposed_s: float) -> str | None:
     """Where one tensor is exposed for most of that time even if it is sent alone, on a free link."""
     workload = strategy.workload
     used = [gradient for gradient in workload.gradients if not gradient.unused]
@@ -142,9 +193,9 @@ def _late_gradient(strategy: Strategy[Any, Any], exposed_s: float) -> str | None
     )
 
 
-def _link_limit(strategy: Strategy[Any, Any], timeline: Timeline, exposed_s: float, blocked_s: float) -> str:
+def _link_limit(strategy: AnyStrategy, timeline: Timeline, exposed_s: float, blocked_s: float) -> str:
     workload, exposed = strategy.workload, format_seconds(exposed_s)
-    names = " and ".join(f"{name}s" for name in strategy.collective_prices())
+    names = " and ".join(f"{spelled(kind)}s" for kind in strategy.collective_prices())
     cover, cover_s = "backward", workload.backward_s
     if timeline.gathers:
         cover, cover_s = "forward and backward", workload.forward_s + workload.backward_s
