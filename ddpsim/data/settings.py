@@ -166,6 +166,11 @@ class BucketSettings(Settings):
         return self.parse(without_caps(self.keywords) | cap_kwargs)
 
     @property
+    def reduced_in(self) -> FloatType | None:
+        """The dtype in which gradients travel, unless that is their own."""
+        return self.compression and COMPRESSED_DTYPES[self.compression]
+
+    @property
     def fills_in_reverse(self) -> bool:
         """The buckets fill in registration order and launch in reverse, instead of filling as gradients get ready."""
         return False

@@ -23,13 +23,13 @@ from ddpsim.data.curve import Floats
 from ddpsim.data.overheads import CollectiveKind
 from ddpsim.data.settings import Settings
 from ddpsim.data.timeline import SpanKind, Timeline
-from ddpsim.data.workload import Workload
+from ddpsim.data.workload import Workload, cast_ratio
 from ddpsim.simulator.engine import Execution, execute
 from ddpsim.simulator.fast_engine import step_seconds
 from ddpsim.simulator.memory import memory_levels
 from ddpsim.simulator.results import draw
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
-from ddpsim.strategies.passes import Pass, StepBuilder
+from ddpsim.strategies.passes import Change, Pass, StepBuilder
 from ddpsim.units import MIB
 
 _Settings = TypeVar("_Settings", bound=Settings)
@@ -245,6 +245,18 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
             host_extra_s=extras_s[1],
             cuts_s=cuts_s,
         )
+
+    def activations(self, part: Pass, param_dtype: str | None) -> list[Change]:
+        """Weights that are held in 16 bits leave autocast nothing to copy."""
+        known = self.workload.activations
+        if known and known.forward and param_dtype in ("bfloat16", "float16"):
+            return part.activations(1 - known.cast_bytes / max(known.forward[-1][1], known.cast_bytes, 1))
+        return part.activations()
+
+    def cast_sizes(self, dtype: str | None) -> Floats:
+        """Each gradient's bytes in this dtype, or with None, in its own."""
+        sizes = self.workload.columns.sizes_bytes
+        return sizes * [cast_ratio(dtype, gradient.dtype) for gradient in self.workload.gradients] if dtype else sizes
 
     def collectives(
         self, kind: CollectiveRole, price: Price, sizes_bytes: ArrayLike, issue_s: float = 0.0

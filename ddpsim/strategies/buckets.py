@@ -14,7 +14,7 @@ from ddpsim.data.buckets import BucketOrder, Layout
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
 from ddpsim.data.settings import CAP_KEYWORDS, BucketSettings
-from ddpsim.data.workload import DTYPE_BYTES, Workload
+from ddpsim.data.workload import DTYPE_BYTES, Workload, cast_ratio
 from ddpsim.simulator.schedule import Collective
 from ddpsim.strategies.base import Keywords, Strategy
 from ddpsim.strategies.link_queue import LinkQueue
@@ -48,11 +48,9 @@ class BucketStrategy(Strategy[_BucketSettings, Layout]):
         self.order = order or BucketOrder(workload.gradients, settings, self.torch_version)
         self.sizes = workload.columns.sizes_bytes
         self.running_bytes = self.order.running(self.sizes)
-        self.wire_sizes = self.sizes
+        self.wire_sizes = self.cast_sizes(settings.reduced_in)
         """The bytes that are sent for each gradient."""
-        if settings.compression:
-            self.wire_sizes = self.sizes * [self.wire_share(gradient.dtype) for gradient in workload.gradients]
-        self.running_wire_bytes = self.order.running(self.wire_sizes) if settings.compression else self.running_bytes
+        self.running_wire_bytes = self.order.running(self.wire_sizes) if settings.reduced_in else self.running_bytes
 
     @property
     def layout(self) -> Layout:
@@ -86,7 +84,7 @@ class BucketStrategy(Strategy[_BucketSettings, Layout]):
         return super().varied(cluster=cluster, settings=settings, order=order, **options)
 
     def wire_share(self, dtype: str) -> float:
-        return 2 / DTYPE_BYTES[dtype] if self.settings.compression else 1.0
+        return cast_ratio(self.settings.reduced_in, dtype)
 
     @property
     def fewest_buckets(self) -> Layout:
@@ -132,10 +130,10 @@ class BucketStrategy(Strategy[_BucketSettings, Layout]):
         each = [np.maximum.accumulate(points[direction]) for points in by_dtype]
         return np.concatenate([points[direction] for points in each])
 
-    def link_queue(self, price: Price, ready_s: Floats, end_s: float, *, sent: bool = True, **rest: Any) -> LinkQueue:
-        """`ready_s` has a time for each of the workload's gradients. The other dtypes' traffic is spread evenly."""
+    def link_queue(self, price: Price, ready_s: Floats, end_s: float, dtype: str | None, **rest: Any) -> LinkQueue:
+        """`ready_s` has a time for each gradient, which travels in `dtype`. Minor dtypes' traffic is spread evenly."""
         order = self.order
         sizes = self.sizes[order.counted]
-        share = self.wire_share(order.dtypes[order.largest_dtype]) if sent else 1.0
+        share = cast_ratio(dtype, order.dtypes[order.largest_dtype])
         share *= order.shared_offsets[-1] / max(float(sizes.sum()), 1)
         return LinkQueue(price, sizes, ready_s[order.counted], end_s, share, self.busy_share, **rest)

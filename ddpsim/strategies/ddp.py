@@ -310,7 +310,11 @@ class Ddp(BucketStrategy[DdpSettings]):
 
     def link_queues(self) -> list[LinkQueue]:
         ready_s, end_s = self._reached_s[self._backward.point_of], float(self._reached_s[-1])
-        return [self.link_queue(self.all_reduce, ready_s, end_s, back_s=self._backs_s[self.order.counted])]
+        return [
+            self.link_queue(
+                self.all_reduce, ready_s, end_s, self.settings.reduced_in, back_s=self._backs_s[self.order.counted]
+            )
+        ]
 
     @property
     def is_textbook(self) -> bool:

@@ -25,7 +25,7 @@ from ddpsim.simulator.fast_engine import step_seconds
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
 from ddpsim.strategies.base import NORM_BYTES, Aim, Keywords, Strategy
 from ddpsim.strategies.fsdp_units import FsdpUnit, Unit, measured_units, spelled_units, unit_choices, workload_units
-from ddpsim.strategies.passes import Change, Pass, StepBuilder
+from ddpsim.strategies.passes import Change, StepBuilder
 
 GATHERED, GRADIENTS, BUFFERS = "gathered units", "gradients", "buckets"
 _UNIT_HOST_S, _PARAMETER_HOST_S = 300e-6, 25e-6
@@ -213,7 +213,7 @@ class Fsdp(Strategy[FsdpSettings, None]):
         host, units = self.host, self._forward_units
         is_ahead = self._overlaps and (host is None or host.forward_s + self._python_s(units) < self.workload.forward_s)
         ahead = max(self.settings.forward_prefetch, is_ahead)
-        step.begin(self._forward, lambda: self._activations(self._forward))
+        step.begin(self._forward, lambda: self.activations(self._forward, self.settings.param_dtype))
         unshard(root)
         prefetch(units[:is_ahead])
         buffer_bytes = root.gathered_bytes
@@ -307,18 +307,8 @@ class Fsdp(Strategy[FsdpSettings, None]):
         return self._pays_host * sum(_UNIT_HOST_S + _PARAMETER_HOST_S * unit.count for unit in units)
 
     def _backward_memory(self) -> list[Change]:
-        ratios = [cast_ratio(self.settings.param_dtype, gradient.dtype) for gradient in self.workload.gradients]
-        gradients = self._backward.allocations(GRADIENTS, self.workload.columns.sizes_bytes * ratios)
-        return self._activations(self._backward) + gradients
-
-    def _activations(self, part: Pass) -> list[Change]:
-        """Weights that are gathered in 16 bits leave autocast nothing to copy."""
-        activations = self.workload.activations
-        if activations and activations.forward and self.settings.param_dtype in ("bfloat16", "float16"):
-            return part.activations(
-                1 - activations.cast_bytes / max(activations.forward[-1][1], activations.cast_bytes, 1)
-            )
-        return part.activations()
+        gradients = self._backward.allocations(GRADIENTS, self.cast_sizes(self.settings.param_dtype))
+        return self.activations(self._backward, self.settings.param_dtype) + gradients
 
     def collective_prices(self) -> dict[CollectiveKind, Price]:
         return {"reduce_scatter": self.reduce_scatter, "all_gather": self.all_gather}

@@ -6,6 +6,9 @@ and each rank updates only its share of the weights.
     compute   update |   | forward 0 | forward 1 | backward 1 | backward 0 |             | clip
     network       | gather 0 | gather 1 |                     | reduce 1 | | reduce 0 |
 
+With a `param_dtype` the model holds, computes with and gathers weights of that dtype, and each rank updates a master
+copy of its shard in the weights' own. Caps count the weights' own bytes, so the buckets stay the same.
+
 One list of buckets serves both directions. The step is taken from one update to the next, because that is the one
 moment at which nothing is in flight.
 """
@@ -23,8 +26,8 @@ from ddpsim.data.buckets import Edges, Layout, bucket_names
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
 from ddpsim.data.overheads import CollectiveKind
-from ddpsim.data.settings import BucketSettings, spelled_keywords
-from ddpsim.data.workload import DTYPE_BYTES, Workload
+from ddpsim.data.settings import BucketSettings, FloatType, spelled_keywords
+from ddpsim.data.workload import DTYPE_BYTES, Workload, cast_ratio
 from ddpsim.errors import InputError
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
 from ddpsim.strategies.base import NORM_BYTES, USED_FLAG_BYTES, Aim, Keywords
@@ -43,7 +46,23 @@ class ShardedSettings(BucketSettings):
     """Buckets fill by DDP's rule, and each is also one all-gather, in reverse order."""
 
     strategy = "sharded"
-    shown = ("deterministic", "compression")
+    shown = ("deterministic", "compression", "param_dtype", "reduce_dtype")
+
+    param_dtype: FloatType | None = None
+    reduce_dtype: FloatType | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_dtypes("param_dtype", "reduce_dtype")
+        if self.compression and self.reduce_dtype not in (None, super().reduced_in):
+            raise InputError(
+                f"compression={self.compression!r} and reduce_dtype={self.reduce_dtype!r} both set the dtype in which "
+                "gradients are reduced; give one of them"
+            )
+
+    @property
+    def reduced_in(self) -> FloatType | None:
+        return self.reduce_dtype or super().reduced_in or self.param_dtype
 
     def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
         """Without a plan, `prepare` fills in reverse registration order. Where that is right, the caps are enough."""
@@ -82,7 +101,10 @@ class Sharded(BucketStrategy[ShardedSettings]):
         self._forward = self.make_pass("forward", np.zeros_like(self.sizes), costs.python_hook_s)
         self._backward = self.make_pass("backward", np.zeros_like(self.sizes), costs.python_hook_s)
         self._full_points = self.full_points(self._backward)
-        self._running_copies_s = self.order.running(costs.copy_in.over(self.sizes))
+        self._weight_sizes = self.cast_sizes(settings.param_dtype)
+        """Of each weight as the model holds it, and so of its gradient."""
+        self._running_weight_bytes = self.order.running(self._weight_sizes)
+        self._running_copies_s = self.order.running(costs.copy_in.over(self._weight_sizes))
 
         self._packs_late = cluster.backend == "gloo" and not settings.microbatches
         """Under Gloo the thread that communicates packs each bucket in its turn, and not backward."""
@@ -91,6 +113,7 @@ class Sharded(BucketStrategy[ShardedSettings]):
         self._cuts_tensors = workload.optimizer is None or workload.optimizer.elementwise
         largest_share = 0.0 if self._cuts_tensors else float(self.sizes.max() / max(self.sizes.sum(), 1))
         self._share = max(1 / cluster.world_size, largest_share)
+        self._master_bytes = self._share * float(self.sizes[self._weight_sizes != self.sizes].sum())
 
         flags_bytes = USED_FLAG_BYTES * len(workload.gradients)
         self._bookkeeping = [self.small_collective("used-parameter map", flags_bytes), *self.buffer_broadcasts()]
@@ -101,14 +124,16 @@ class Sharded(BucketStrategy[ShardedSettings]):
         step = self.builder(described)
         edges = self.order.edges(layout)
         sizes, sent = edges.sums(self.running_bytes), edges.sums(self.running_wire_bytes)
-        gathers, gather_launches_s = self._collectives("gather", self.all_gather, edges, sizes)
+        weights = edges.sums(self._running_weight_bytes)
+        gathers, gather_launches_s = self._collectives("gather", self.all_gather, edges, weights)
         reductions, launches_s = self._collectives("reduction", self.reduce_scatter, edges, sent)
         if described:
-            self.describe(gathers, layout, sizes)
+            self.describe(gathers, layout, weights)
             self.describe(reductions, layout, sent)
 
         # 1. Each rank updates its shard in parts, and gathers each part's buckets, in the reverse of their order.
         update_s, issue_s = self.update_s("optimizer", self._share)
+        update_s += self.prices.ddp.copy_in.at(self._master_bytes) if self._master_bytes else 0.0  # into the weights
         shares = sizes / sizes.sum() if sizes.any() else sizes + 1 / len(sizes)
         for part in self._parts(shares):
             share = float(shares[part].sum())
@@ -117,10 +142,12 @@ class Sharded(BucketStrategy[ShardedSettings]):
                 step.hold_meanwhile("optimizer temporaries", self._temporary_bytes(sizes[part]))
             step.tasks += reversed(gathers[part])
             step.compute("copy", float(gather_launches_s[part].sum()), label="launch")
+        shards_bytes = np.round(self._share * sizes).tolist() if step.counts_memory else []
+        step.free("gradients", sum(shards_bytes))
         step.end_of("optimizer")
 
         # 2. Forward waits for each bucket where it first needs one of its weights.
-        step.begin(self._forward)
+        step.begin(self._forward, lambda: self.activations(self._forward, self.settings.param_dtype))
         needed = edges.reduced(np.minimum, self._forward.point_of[self.order.indices])
         by_need = np.argsort(needed)
         step.wait_at(needed[by_need], [gathers[k] for k in by_need.tolist()])
@@ -129,14 +156,14 @@ class Sharded(BucketStrategy[ShardedSettings]):
 
         # 3. Under accumulation that was the first microbatch's forward. Only the last one's backward communicates.
         if self.workload.accumulation_steps > 1:
-            step.allocate("gradients", self.workload.size_bytes, share=1.0)
+            step.allocate("gradients", weights.sum(), share=1.0)
         rounds = self.earlier_microbatches(step)
 
         # 4. When a bucket's gradients are ready, they are packed into one buffer, which is reduce-scattered.
         step.begin(self._backward, self._backward_memory)
         packs_s, points = edges.sums(self._running_copies_s), self._full_points[edges.stops - 1]
         before = step.launch_at(points, reductions, launches_s + packs_s * (not self._packs_late))
-        for computation, reduction, pack_s in zip(before, reductions, packs_s.tolist(), strict=True):
+        for k, (computation, reduction, pack_s) in enumerate(zip(before, reductions, packs_s.tolist(), strict=True)):
             if self._packs_late:
                 reduction.idle_s += pack_s
                 reduction.busy_s += pack_s
@@ -144,7 +171,8 @@ class Sharded(BucketStrategy[ShardedSettings]):
             if step.counts_memory:
                 packer, share = (reduction, 0.0) if self._packs_late else (computation, 1.0)
                 step.allocate("buckets", reduction.sent_bytes, share=share, task=packer)
-                step.free("gradients", reduction.size_bytes, share=share, task=packer)
+                step.free("gradients", weights[k], share=share, task=packer)
+                step.allocate("gradients", shards_bytes[k], share=1.0, task=reduction)
                 step.free("buckets", reduction.sent_bytes, task=reduction)
         step.finish(self._backward)
 
@@ -159,14 +187,21 @@ class Sharded(BucketStrategy[ShardedSettings]):
             self.clip_shard(step, self._share, self._norm)
         else:
             step.compute("copy", 0.0)
-        resident = self.resident_bytes(state_share=self._share, largest_own_bytes=float(sent.max())) | {
-            "gradients": round(self._share * self.workload.size_bytes)
-        }
+        resident = self._resident_bytes(float(sent.max())) if step.counts_memory else {}
+        resident["gradients"] = round(sum(shards_bytes))
         return step.schedule(self.reduce_scatter.contention.compute_lost_share, resident)
 
     def _backward_memory(self) -> list[Change]:
         kept = self.workload.accumulation_steps == 1  # or else it is added to the sum so far
-        return self._backward.activations() + self._backward.allocations("gradients", self.sizes, kept=kept)
+        gradients = self._backward.allocations("gradients", self._weight_sizes, kept=kept)
+        return self.activations(self._backward, self.settings.param_dtype) + gradients
+
+    def _resident_bytes(self, largest_sent_bytes: float) -> dict[str, int]:
+        dtype = self.settings.param_dtype
+        frozen_bytes = sum(weight.size_bytes * cast_ratio(dtype, weight.dtype) for weight in self.workload.frozen)
+        weight_bytes = float(self._weight_sizes.sum()) + frozen_bytes
+        resident = self.resident_bytes(weight_bytes, state_share=self._share, largest_own_bytes=largest_sent_bytes)
+        return resident | {"master weights": round(self._master_bytes)}
 
     def _temporary_bytes(self, buckets_bytes: Floats) -> float:
         """An optimizer makes temporaries for all its tensors at once (`foreach`), or for one after another."""
@@ -206,15 +241,17 @@ class Sharded(BucketStrategy[ShardedSettings]):
         """With time reversed, forward is like backward: a weight is ready when forward no longer waits for it."""
         backward, forward = self._backward, self._forward
         return [
-            self.link_queue(self.reduce_scatter, backward.device_s[backward.point_of], backward.total_s),
-            self.link_queue(self.all_gather, self._left_s, forward.total_s, sent=False),
+            self.link_queue(
+                self.reduce_scatter, backward.device_s[backward.point_of], backward.total_s, self.settings.reduced_in
+            ),
+            self.link_queue(self.all_gather, self._left_s, forward.total_s, self.settings.param_dtype),
         ]
 
     def lower_bound_s(self) -> float:
         """Each pass takes as long as its compute, and as the link needs for its half of the traffic."""
         backward, forward = self._backward, self._forward
         reduced_s = earliest_finish_s(self.reduce_scatter, backward.device_s[backward.point_of], self.wire_sizes)
-        gathered_s = earliest_finish_s(self.all_gather, self._left_s, self.sizes)
+        gathered_s = earliest_finish_s(self.all_gather, self._left_s, self._weight_sizes)
         update_s = self.update_s("optimizer", self._share)[0]
         # The first gathers overlap the rest of the update.
         forward_s = max(update_s + forward.total_s, update_s * (PART_ENDS[0] if self._cuts_tensors else 1) + gathered_s)
@@ -232,7 +269,13 @@ class Sharded(BucketStrategy[ShardedSettings]):
 
     @classmethod
     def levers(cls, settings: ShardedSettings) -> Mapping[Aim, Keywords]:
-        return {} if settings.compression else {"16-bit gradients": {"compression": "bf16"}}
+        found: dict[Aim, Keywords] = {}
+        if not settings.param_dtype:
+            found["less memory"] = {"param_dtype": "bfloat16"}
+        if not settings.reduced_in:
+            found["16-bit gradients"] = {"compression": "bf16"}
+            found["16-bit weights"] = {"param_dtype": "bfloat16", "reduce_dtype": "float32"}
+        return found
 
     @cached_property
     def _left_s(self) -> Floats:

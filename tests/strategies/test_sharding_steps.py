@@ -36,6 +36,28 @@ def test_a_slow_link_paces_both_passes_of_the_sharded_step():
     assert step.step_s == pytest.approx((4 * 0.003 + 0.001) + (0.002 + 4 * 0.003), rel=1e-5)
 
 
+def test_sixteen_bit_weights_halve_what_the_sharded_step_sends_and_add_a_master_shard():
+    def step(**keywords):
+        return ddpsim.simulate(blocks_workload(), SLOW, strategy="sharded", **PER_TENSOR, **keywords)
+
+    halved, exact_sums = step(param_dtype="bfloat16"), step(param_dtype="bfloat16", reduce_dtype="float32")
+    assert halved.step_s == pytest.approx((4 * 0.0015 + 0.001) + (0.008 + 0.0015), rel=1e-5)
+    assert exact_sums.step_s == pytest.approx((4 * 0.0015 + 0.001) + (0.002 + 4 * 0.003), rel=1e-5)
+    assert step(reduce_dtype="bfloat16").step_s == step(compression="bf16").step_s
+    # Half the weights; shards of the masters, the state and three gradients; then a gradient and its bucket.
+    assert halved.peak_memory_bytes == (2 + 1 + 2 + 0.75 + 0.5 + 0.5) * MB
+    with pytest.raises(ddpsim.InputError, match="give one of them"):
+        step(compression="bf16", reduce_dtype="float32")
+
+
+def test_a_sharded_plan_keeps_its_dtypes_in_its_file_and_its_code(tmp_path):
+    plan = ddpsim.plan(BLOCKS, SLOW, strategy="sharded", param_dtype="bfloat16", reduce_dtype="float32")
+    plan.save(tmp_path / "plan.json")
+    assert ddpsim.Plan.load(tmp_path / "plan.json") == plan
+    assert plan.code().endswith("param_dtype='bfloat16', reduce_dtype='float32')")
+    assert plan.lower_bound_s <= plan.step_s
+
+
 def test_a_sharded_plan_is_held_against_ddp_and_says_when_that_is_faster():
     plan = ddpsim.plan(BLOCKS, SLOW, strategy="sharded")
     assert plan.lower_bound_s <= plan.step_s < plan.baseline("best DDP plan").step_s == ddpsim.plan(BLOCKS, SLOW).step_s
@@ -112,8 +134,8 @@ def test_peak_memory_counts_each_strategys_share():
     assert peak_mb() == 4 + 8 + 4 + 5
     assert peak_mb(blocks_workload()) == 4 + 8 + 4 + 4
     assert peak_mb(blocks_workload(), gradient_as_bucket_view=True) == 4 + 8 + 4 + 1
-    # Weights, and shards of the state and the gradients; then one gradient and its bucket.
-    assert peak_mb(blocks_workload(), strategy="sharded", **PER_TENSOR) == 4 + 2 + 1 + 2
+    # Weights, a shard of the state, and three gradients' shards; then the last gradient and its bucket.
+    assert peak_mb(blocks_workload(), strategy="sharded", **PER_TENSOR) == 4 + 2 + 0.75 + 2
     assert peak_mb(blocks_workload(32), strategy="fsdp") < peak_mb(
         blocks_workload(32), strategy="sharded", **PER_TENSOR
     )
