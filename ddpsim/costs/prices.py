@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ddpsim.costs.own_collectives import widening
 from ddpsim.data.cluster import Cluster, assumed_for, collective_times, placement_of
 from ddpsim.data.curve import Curve, Floats
 from ddpsim.data.gpus import gpu_spec_of
@@ -80,15 +81,24 @@ class Prices:
         self.slowest_rank = 1 + cluster.rank_skew * busy_share
         """The factor on forward and backward. Every collective waits for the slowest rank, so that one is simulated."""
 
-    def collective(self, kind: CollectiveKind, *, own: bool = False, group: Group | None = None) -> Price:
-        """The backend's collective, or ddpsim's `own`, among all ranks or in each `group`."""
+    def collective(
+        self, kind: CollectiveKind, *, own: bool = False, group: Group | None = None, narrow_share: float = 0.0
+    ) -> Price:
+        """The backend's collective, or ddpsim's `own`, among all ranks or in each `group`.
+
+        `narrow_share` of the bytes are 16-bit numbers, whose partial sums ddpsim's own reductions send as float32.
+        """
         cluster = self.cluster
         if group is not None and group.size < cluster.world_size:
             return self._in_group(kind, own, group)
         source, times = (cluster.deterministic if own else None) or cluster, collective_times(cluster, kind, own=own)
+        contention = source.contention_of(kind) or _contention_like(source, times)
+        if narrow_share and (wider := widening(cluster, kind, narrow_share)) > 1:
+            times = times.scaled(bandwidth=1 / wider)
+            contention = contention.with_curves(lambda curve: curve.scaled(bandwidth=1 / wider))
         return Price(
             times,
-            source.contention_of(kind) or _contention_like(source, times),
+            contention,
             self.ddp.launch_s + own * self.ddp.own_launch_s,
             assumed=source.times_of(kind) is None,
         )

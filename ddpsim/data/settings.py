@@ -93,8 +93,21 @@ class Settings:
         return self.parse(keywords).overridden(self.keywords)
 
     def for_workload(self: _Same, workload: Workload) -> _Same:
-        """These settings with what the workload itself asks for."""
-        return self
+        """These settings with what the workload itself asks for, as far as the strategy has such keywords."""
+        asked = {"broadcast_buffers": workload.ddp_kwargs.get("broadcast_buffers"), "param_dtype": workload.param_dtype}
+        if workload.param_dtype and "compression" not in self.keywords:
+            asked["reduce_dtype"] = "float32"
+        asked = self.taken({key: value for key, value in asked.items() if value is not None})
+        return self.with_defaults(asked) if asked else self
+
+    def check_runs(self, workload: Workload) -> None:
+        """Refuses a workload whose passes were timed with other weights than these settings give it."""
+        if workload.param_dtype and workload.param_dtype != self.for_workload(workload).keywords.get("param_dtype"):
+            raise InputError(
+                f"the workload {workload.name!r} computes with {workload.param_dtype} weights over master copies, "
+                f"which needs param_dtype={workload.param_dtype!r} and a strategy that takes it; or estimate it with "
+                'precision="bf16"'
+            )
 
     def stock_ddp_kwargs(self, workload: Workload) -> dict[str, Any] | None:
         """The keywords with which stock DistributedDataParallel builds the same buckets, if there are any."""

@@ -228,6 +228,8 @@ class Workload(Displayed):
     torch_version: str | None = None
     compiled: Literal["whole", "parts"] | None = None
     """How much of the model ran under `torch.compile`, if DDP will cut its graphs at the caps."""
+    param_dtype: Literal["bfloat16", "float16"] | None = None
+    """The weights' dtype in forward and backward, where only master copies have the gradients' own."""
     origin: Literal["profile", "trace", "estimate"] | None = None
     detail: Literal["names", "sizes", "buckets"] = "names"
     """What is real in `gradients`: names and sizes, only sizes, or only the sums of the traced buckets."""

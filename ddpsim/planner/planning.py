@@ -65,15 +65,18 @@ def quiet_plan(
     """`ddp` is the plan for `as_ddp(settings)`, if the caller has made it already."""
     check_type("workload", workload, Workload)
     check_type("cluster", cluster, Cluster)
+    settings.check_runs(workload)
     torch_version = workload.torch_version if torch_version is None else torch_version
     if torch_version is not None:
         torch_release(torch_version)
-    strategy = strategy_for(workload, cluster, settings, torch_version=torch_version)
-    if settings.strategy == BASELINE:
-        ddp = None
-    elif ddp is None:
-        ddp = quiet_plan(workload, cluster, as_ddp(settings), torch_version)
-    return _plan_caps(strategy, ddp) if isinstance(strategy, BucketStrategy) else _plan_settings(strategy, ddp)
+
+    def planned(settings: Settings, ddp: Plan | None) -> Plan:
+        strategy = strategy_for(workload, cluster, settings, torch_version=torch_version)
+        if settings.strategy != BASELINE:
+            ddp = ddp or planned(as_ddp(settings), None)
+        return _plan_caps(strategy, ddp) if isinstance(strategy, BucketStrategy) else _plan_settings(strategy, ddp)
+
+    return planned(settings, ddp)
 
 
 def replan(plan: Plan, *, cluster: Cluster | None = None, **keywords: Any) -> Plan:
@@ -93,7 +96,7 @@ def cap_scores(plan: Plan, caps_bytes: Sequence[int]) -> list[tuple[float, int]]
 def _plan_caps(strategy: BucketStrategy[Any], ddp: Plan | None) -> Plan:
     """DDP's plan shows the default and the best single cap of its own. Any other shows those of the `ddp` plan."""
     search, own, chosen = _Search(strategy), strategy.baselines(), strategy.fixed_caps
-    usual: dict[str, Keywords] = {DEFAULT: {}, BEST_CAP: search.best_cap()} if chosen is None or ddp is None else {}
+    usual: dict[str, Keywords] = {DEFAULT: {}, BEST_CAP: search.best_cap()} if chosen is None else {}
     if chosen is None:
         chosen = search.best(usual | own)
         chosen = search.lean(chosen) if strategy.frees_buckets else chosen

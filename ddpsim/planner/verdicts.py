@@ -23,10 +23,6 @@ _MINOR_SHARE = 0.05
 _HOST_BOUND_IDLE_SHARE = 0.15
 _HOST_BOUND_BUSY_SHARE = 0.5
 _SMALL_GAIN = 0.05
-_COMPILED = (
-    "Change nothing: under DDP, torch.compile cuts this model's graph to fit the buckets, which a profile of the "
-    "uncut graph cannot predict. Compile each layer on its own to get a plan."
-)
 
 
 def title_of(strategy: str, *, first: bool = False) -> str:
@@ -46,14 +42,11 @@ def current_of(plan: Plan) -> Baseline:
 
 def keeps_buckets(plan: Plan) -> bool:
     """Whether this is a DDP plan that advises no other buckets than the script has."""
-    is_idle = plan.workload.compiled == "whole" or _gain(plan.step_s, current_of(plan).step_s) <= WORTHWHILE_GAIN
-    return plan.strategy == BASELINE and is_idle
+    return plan.strategy == BASELINE and _gain(plan.step_s, current_of(plan).step_s) <= WORTHWHILE_GAIN
 
 
 def against_current_caps(plan: Plan, best_s: float) -> str:
     """The verdict of a DDP plan. `best_s` is the fastest step that was found, chosen or not."""
-    if plan.workload.compiled == "whole":
-        return _COMPILED
     chosen, best_cap, current = plan.settings, plan.baseline(BEST_CAP), current_of(plan)
     assert isinstance(chosen, BucketSettings)
     step_s, now = plan.step_s, "DDP's default" if current.name == DEFAULT else current.name

@@ -17,20 +17,20 @@ from typing_extensions import Self
 
 from ddpsim.costs.caveats import assumed_host, assumptions, caveats
 from ddpsim.costs.exchanges import buffer_broadcast_bytes, equivalent_bytes
+from ddpsim.costs.own_collectives import gloo_receive_bytes, nccl_scratch_bytes
 from ddpsim.costs.prices import Price, Prices
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
 from ddpsim.data.overheads import CollectiveKind
 from ddpsim.data.settings import Settings
 from ddpsim.data.timeline import SpanKind, Timeline
-from ddpsim.data.workload import Workload, cast_ratio
+from ddpsim.data.workload import DTYPE_BYTES, Workload, cast_ratio
 from ddpsim.simulator.engine import Execution, execute
 from ddpsim.simulator.fast_engine import step_seconds
 from ddpsim.simulator.memory import memory_levels
 from ddpsim.simulator.results import draw
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
 from ddpsim.strategies.passes import Change, Pass, StepBuilder
-from ddpsim.units import MIB
 
 _Settings = TypeVar("_Settings", bound=Settings)
 
@@ -47,13 +47,6 @@ USED_FLAG_BYTES = 4
 _CUBLAS_WORKSPACE_BYTES = 2 * (8 * 2**20 + 2**17)
 """PyTorch's default for each of the threads that run forward and backward. It is allocated as a tensor is."""
 _ANY_NUMBER = 2**30
-
-
-def gloo_receive_bytes(largest_bytes: float, ranks: int) -> int:
-    """About what ddpsim's own reductions keep under Gloo: four messages from each peer, for each of two buckets."""
-    shard_bytes = largest_bytes / ranks
-    message_bytes = min(max(shard_bytes / 8, MIB / 2), 2 * MIB, 8 * MIB / ranks)
-    return round(2 * (ranks - 1) * min(4 * message_bytes, shard_bytes))
 
 
 class Strategy(ABC, Generic[_Settings, _Layout]):
@@ -102,7 +95,7 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
         on_gpus = cluster.backend == "nccl" and workload.device != "cpu" and workload.ddp_costs is None
         self.host = workload.host or (assumed_host(workload) if on_gpus and self.prices.ddp.launch_s else None)
         """None where there is one clock."""
-        self.all_reduce = self.prices.collective("all_reduce", own=settings.deterministic)
+        self.all_reduce = self.reduction_price("all_reduce", own=settings.deterministic)
         self.network = Stream("network", self.all_reduce.contention.lanes)
 
     @property
@@ -246,6 +239,16 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
             cuts_s=cuts_s,
         )
 
+    def reduction_price(self, kind: CollectiveKind, *, own: bool) -> Price:
+        """Of the gradients among all ranks: by the backend, or by ddpsim's `own` fixed-order sum."""
+        return self.prices.collective(kind, own=own, narrow_share=self._narrow_share if own else 0.0)
+
+    def hold_scratch(self, step: StepBuilder, reduction: Collective) -> None:
+        """What a deterministic reduction allocates under NCCL while it runs. Gloo's buffers are resident."""
+        if step.counts_memory and self.settings.deterministic and self.cluster.backend != "gloo":
+            size_bytes = nccl_scratch_bytes(self.cluster, self.reduction, reduction.sent_bytes, self._narrow_share)
+            step.hold_meanwhile("scratch", size_bytes, reduction)
+
     def activations(self, part: Pass, param_dtype: str | None) -> list[Change]:
         """Weights that are held in 16 bits leave autocast nothing to copy."""
         known = self.workload.activations
@@ -309,6 +312,16 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
                 return backward.reached_s(times.issue_start_s - free_s)
             free_s = free_s if task.kind == "gather" else max(free_s, times.end_s)
         raise AssertionError("every step has a backward")
+
+    @cached_property
+    def _narrow_share(self) -> float:
+        """Of the bytes that are reduced, the share that is 16-bit numbers."""
+        sent, narrow = 0.0, 0.0
+        for gradient in self.workload.gradients:
+            ratio = self.wire_share(gradient.dtype)
+            sent += ratio * gradient.size_bytes
+            narrow += ratio * gradient.size_bytes if ratio * DTYPE_BYTES[gradient.dtype] == 2 else 0.0
+        return narrow / sent if sent else 0.0
 
     @cached_property
     def _all_weight_bytes(self) -> int:

@@ -163,7 +163,9 @@ class DdpSettings(BucketSettings):
 
 def as_ddp(settings: Settings) -> DdpSettings:
     """DDP with its default buckets and the same arithmetic, to hold another strategy against."""
-    return DdpSettings.parse({key: value for key, value in settings.keywords.items() if key in MODE_KEYWORDS})
+    return DdpSettings.parse(
+        {key: value for key, value in settings.keywords.items() if key in (*MODE_KEYWORDS, "broadcast_buffers")}
+    )
 
 
 def checked_ddp_kwargs(ddp_kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -225,8 +227,10 @@ class Ddp(BucketStrategy[DdpSettings]):
         all_reduces, launches_s = self._all_reduces(edges)
         if described:
             self.describe(all_reduces, layout, edges.sums(self.running_wire_bytes))
-            for all_reduce in all_reduces if self.settings.compression else ():
-                step.hold_meanwhile("scratch", all_reduce.sent_bytes, all_reduce)
+            for all_reduce in all_reduces:
+                self.hold_scratch(step, all_reduce)
+                if self.settings.compression:
+                    step.hold_meanwhile("scratch", all_reduce.sent_bytes, all_reduce)
 
         # 1. Rank 0's buffers go to all ranks. Earlier microbatches run under no_sync, and then the last one's forward.
         for broadcast in self._broadcasts:
@@ -343,11 +347,6 @@ class Ddp(BucketStrategy[DdpSettings]):
     def takes_cap_list(self) -> bool:
         """DDP does from torch 2.11 on. Only `wrap` runs fine-grained buckets, and it needs no list from DDP."""
         return self.torch_version is None or torch_release(self.torch_version) >= (2, 11) or self.order.fine
-
-    @property
-    def fixed_caps(self) -> Keywords | None:
-        """torch.compile cuts a whole graph to fit the buckets, which a profile of the uncut graph cannot predict."""
-        return {} if self.workload.compiled == "whole" else None
 
     def baselines(self) -> dict[str, Keywords]:
         settings, version = self.settings, self.torch_version

@@ -50,6 +50,8 @@ class FsdpSettings(Settings):
     """The ranks that share one copy of the model; by default all."""
     param_dtype: FloatType | None = None
     reduce_dtype: FloatType | None = None
+    broadcast_buffers: bool | None = None
+    """As under DDP. With False, each rank keeps its own buffers."""
     units: tuple[FsdpUnit, ...] | None = None
     """In forward order, by default one for each repeated block. The root takes the rest, and is not listed."""
     forward_prefetch: int = 0
@@ -59,7 +61,7 @@ class FsdpSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_switches("reshard_after_forward")
+        self.check_switches("reshard_after_forward", "broadcast_buffers")
         if self.shard_size is not None:
             check_count("shard_size", self.shard_size, low=1, high=MAX_RANKS)
         self.check_dtypes("param_dtype", "reduce_dtype")
@@ -136,8 +138,11 @@ class Fsdp(Strategy[FsdpSettings, None]):
         shards, copies = Group(self.shard_size), Group(world_size // self.shard_size, stride=self.shard_size)
         self.all_gather = self.prices.collective("all_gather", group=shards)
         # The fixed-order sum runs over all ranks at once.
-        own = settings.deterministic
-        self.reduce_scatter = self.prices.collective("reduce_scatter", own=own, group=None if own else shards)
+        self.reduce_scatter = (
+            self.reduction_price("reduce_scatter", own=True)
+            if settings.deterministic
+            else self.prices.collective("reduce_scatter", group=shards)
+        )
         self.between_copies = self.prices.collective("all_reduce", group=copies) if copies.size > 1 else None
         self.network, self._second_network = Stream("shards"), Stream("copies")
         self._overlaps = cluster.backend != "gloo" and workload.device != "cpu"
@@ -191,7 +196,11 @@ class Fsdp(Strategy[FsdpSettings, None]):
             max(unit.reduced_bytes for unit in (self._root, *self._backward_units)) * self.settings.deterministic
         )
         resident = self.resident_bytes(self._weight_bytes * share, state_share=share, largest_own_bytes=own_bytes)
-        resident[GRADIENTS] = round(workload.size_bytes * share) * (workload.accumulation_steps > 1)
+        resident[GRADIENTS] = 0
+        if workload.accumulation_steps > 1:
+            resident[GRADIENTS] = round(workload.size_bytes * share)
+            if self.settings.deterministic:  # no_sync then sums whole gradients, so that the bits are DDP's
+                resident[GRADIENTS] += sum(unit.reduced_bytes for unit in (self._root, *self._backward_units))
         return step.schedule(self.all_gather.contention.compute_lost_share, resident)
 
     def _microbatch(self, step: StepBuilder) -> None:
@@ -272,6 +281,7 @@ class Fsdp(Strategy[FsdpSettings, None]):
             GRADIENTS, unit.gradient_bytes // self.shard_size * (self.workload.accumulation_steps == 1), share=1.0
         )
         reduction = self._launch(step, "reduction", self.reduce_scatter, unit, unit.reduced_bytes)
+        self.hold_scratch(step, reduction)
         reduction.params, reduction.size_bytes = tuple(unit.trained), unit.gradient_bytes
         if self.between_copies is None:
             return [reduction]

@@ -46,13 +46,18 @@ class ShardedSettings(BucketSettings):
     """Buckets fill by DDP's rule, and each is also one all-gather, in reverse order."""
 
     strategy = "sharded"
-    shown = ("deterministic", "compression", "param_dtype", "reduce_dtype")
+    shown = ("deterministic", "compression", "param_dtype", "reduce_dtype", "overlap_gathers")
 
     param_dtype: FloatType | None = None
     reduce_dtype: FloatType | None = None
+    broadcast_buffers: bool | None = None
+    """As under DDP. With False, each rank keeps its own buffers."""
+    overlap_gathers: bool = True
+    """With False, `optimizer.step()` waits for the new weights, so that nothing has to guard their first use."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_switches("broadcast_buffers", "overlap_gathers")
         self.check_dtypes("param_dtype", "reduce_dtype")
         if self.compression and self.reduce_dtype not in (None, super().reduced_in):
             raise InputError(
@@ -94,11 +99,12 @@ class Sharded(BucketStrategy[ShardedSettings]):
             self.searched = ()
         # Gloo's own reduce-scatter sends as much as an all-reduce, so there the step never uses it.
         costs, own = self.prices.ddp, settings.deterministic or cluster.backend == "gloo"
-        self.reduce_scatter = self.prices.collective("reduce_scatter", own=own)
+        self.reduce_scatter = self.reduction_price("reduce_scatter", own=own)
         self.all_gather = self.prices.collective("all_gather", own=own)
         self.network = Stream("network", self.reduce_scatter.contention.lanes)
 
-        self._forward = self.make_pass("forward", np.zeros_like(self.sizes), costs.python_hook_s)
+        guard_s = costs.python_hook_s if settings.overlap_gathers else 0.0
+        self._forward = self.make_pass("forward", np.zeros_like(self.sizes), guard_s)
         self._backward = self.make_pass("backward", np.zeros_like(self.sizes), costs.python_hook_s)
         self._full_points = self.full_points(self._backward)
         self._weight_sizes = self.cast_sizes(settings.param_dtype)
@@ -116,7 +122,9 @@ class Sharded(BucketStrategy[ShardedSettings]):
         self._master_bytes = self._share * float(self.sizes[self._weight_sizes != self.sizes].sum())
 
         flags_bytes = USED_FLAG_BYTES * len(workload.gradients)
-        self._bookkeeping = [self.small_collective("used-parameter map", flags_bytes), *self.buffer_broadcasts()]
+        self._bookkeeping = [self.small_collective("used-parameter map", flags_bytes)]
+        if settings.broadcast_buffers is not False:
+            self._bookkeeping += self.buffer_broadcasts()
         self._norm = self.small_collective("gradient norm", NORM_BYTES)
         self._bookkeeping_s = self.clocks(0.0, costs.launch_s + costs.buffers_s)
 
@@ -142,6 +150,9 @@ class Sharded(BucketStrategy[ShardedSettings]):
                 step.hold_meanwhile("optimizer temporaries", self._temporary_bytes(sizes[part]))
             step.tasks += reversed(gathers[part])
             step.compute("copy", float(gather_launches_s[part].sum()), label="launch")
+        if not self.settings.overlap_gathers:
+            step.wait(*gathers)
+            step.compute("copy", 0.0)
         shards_bytes = np.round(self._share * sizes).tolist() if step.counts_memory else []
         step.free("gradients", sum(shards_bytes))
         step.end_of("optimizer")
@@ -172,6 +183,7 @@ class Sharded(BucketStrategy[ShardedSettings]):
                 packer, share = (reduction, 0.0) if self._packs_late else (computation, 1.0)
                 step.allocate("buckets", reduction.sent_bytes, share=share, task=packer)
                 step.free("gradients", weights[k], share=share, task=packer)
+                self.hold_scratch(step, reduction)
                 step.allocate("gradients", shards_bytes[k], share=1.0, task=reduction)
                 step.free("buckets", reduction.sent_bytes, task=reduction)
         step.finish(self._backward)
@@ -244,7 +256,12 @@ class Sharded(BucketStrategy[ShardedSettings]):
             self.link_queue(
                 self.reduce_scatter, backward.device_s[backward.point_of], backward.total_s, self.settings.reduced_in
             ),
-            self.link_queue(self.all_gather, self._left_s, forward.total_s, self.settings.param_dtype),
+            self.link_queue(
+                self.all_gather,
+                self._left_s,
+                forward.total_s if self.settings.overlap_gathers else 0.0,
+                self.settings.param_dtype,
+            ),
         ]
 
     def lower_bound_s(self) -> float:
@@ -254,7 +271,10 @@ class Sharded(BucketStrategy[ShardedSettings]):
         gathered_s = earliest_finish_s(self.all_gather, self._left_s, self._weight_sizes)
         update_s = self.update_s("optimizer", self._share)[0]
         # The first gathers overlap the rest of the update.
-        forward_s = max(update_s + forward.total_s, update_s * (PART_ENDS[0] if self._cuts_tensors else 1) + gathered_s)
+        gathers_start_s = update_s * (PART_ENDS[0] if self._cuts_tensors else 1)
+        forward_s = max(update_s + forward.total_s, gathers_start_s + gathered_s)
+        if not self.settings.overlap_gathers:
+            forward_s = max(update_s, gathers_start_s + gathered_s) + forward.total_s
         rest_s = self.workload.earlier_microbatches_s * self.pass_scale + self.update_s("clip", self._share)[0]
         return max(forward_s + max(backward.total_s, reduced_s) + rest_s, self.schedule(self.fewest_buckets).host_s)
 
@@ -279,5 +299,7 @@ class Sharded(BucketStrategy[ShardedSettings]):
 
     @cached_property
     def _left_s(self) -> Floats:
-        """For each gradient, how much of forward is left when its parameter is first needed."""
+        """For each gradient, how much of forward is left when its parameter is first needed. Without overlap, none."""
+        if not self.settings.overlap_gathers:
+            return np.zeros_like(self.sizes)
         return self._forward.total_s - self._forward.device_s[self._forward.point_of]

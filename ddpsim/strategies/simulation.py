@@ -49,6 +49,7 @@ def simulate(
             plan.check_fits(workload.gradients, by_name=workload.detail == "names")
     keywords = ddp_kwargs | {"deterministic": deterministic, "bucketing": bucketing, "compression": compression}
     settings = parse_settings(strategy, keywords, planned=plan.settings if plan else None)
+    settings.check_runs(workload)
     name = PLAN if plan else _name_of(settings)
     torch_version = plan.torch_version if plan else None
     if not jitter and not slow_ranks:

@@ -3,6 +3,7 @@
 import runpy
 import weakref
 from collections import Counter
+from itertools import compress, cycle
 from pathlib import Path
 from unittest import mock
 
@@ -10,12 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ddpsim.costs.own_collectives import nccl_scratch_bytes, widening
 from ddpsim.units import MIB
 from ddpsim_torch.base.torch_internals import TorchDispatchMode, tree_leaves
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.nodes import locate
 from ddpsim_torch.comm.shards import even_sizes
 from ddpsim_torch.comm.sums import fused
+from generated import textbook
 
 pytestmark = pytest.mark.cuda_model
 
@@ -31,6 +34,7 @@ class Costs(TorchDispatchMode):
         super().__init__()
         self.collectives, self.kernels = [], Counter()
         self.live_bytes = self.peak_bytes = 0
+        self.received_bytes = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
@@ -38,6 +42,7 @@ class Costs(TorchDispatchMode):
         if operator.namespace == "c10d":
             group = next(each for each in args if isinstance(each, torch.ScriptObject))
             self.collectives.append((name, dist.ProcessGroup.unbox(group).size()))
+            self.received_bytes.append(tree_leaves(args)[0].nbytes)
         elif not operator.is_view and operator.namespace == "aten":
             if "empty" not in name:
                 self.kernels[name] += 1
@@ -102,6 +107,26 @@ def test_the_two_halves_keep_to_the_same_budgets(world_size, node_size):
         with Costs() as costs:
             communicator.reduce_scatter(large, sizes)
         assert costs.peak_bytes < 512 * MIB
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", ["reduce_scatter", "all_reduce"])
+@pytest.mark.parametrize(("world_size", "node_size"), [(8, 8), (8, 2), (64, 8)])
+def test_the_simulator_counts_the_real_scratch_and_the_real_bytes_between_nodes(world_size, node_size, kind, dtype):
+    cluster, narrow = textbook(world_size=world_size, ranks_per_node=node_size), float(dtype.itemsize == 2)
+    with fake_cluster(world_size, node_size % world_size or 1):
+        for size_bytes in (25 * MIB, 256 * MIB):
+            bucket = torch.empty(size_bytes // dtype.itemsize, dtype=dtype, device=META)
+            reduce = getattr(Communicator(None, META), kind)
+            with Costs() as costs:
+                reduce(bucket)
+            assert costs.peak_bytes == pytest.approx(nccl_scratch_bytes(cluster, kind, size_bytes, narrow), rel=0.01)
+            if node_size < world_size:
+                # A chunk's calls go within the node, across the nodes, and for an all-reduce across and within again.
+                places = (0, 1, 1, 0) if kind == "all_reduce" else (0, 1)
+                across_bytes = sum(compress(costs.received_bytes, cycle(places)))
+                plain_bytes = sum(places) * size_bytes / node_size
+                assert across_bytes == pytest.approx(widening(cluster, kind, narrow) * plain_bytes)
 
 
 def test_no_call_connects_every_pair_of_ranks():

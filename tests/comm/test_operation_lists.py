@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpsim.strategies.base import gloo_receive_bytes
+from ddpsim.costs.own_collectives import gloo_receive_bytes
 from ddpsim_torch.comm import limits
 from ddpsim_torch.comm.operations import Finish, Start, Sum
 from ddpsim_torch.comm.pipelined import PipelinedAlgorithms

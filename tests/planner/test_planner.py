@@ -197,12 +197,6 @@ def test_compiled_layers_get_a_largest_cap_that_torch_compile_accepts(torch_vers
     assert (compiled.step_s == pytest.approx(free.step_s)) == (torch_version == "2.13")
 
 
-def test_a_wholly_compiled_model_keeps_the_default_and_is_told_why():
-    plan = ddpsim.plan(random_workload(30, compiled="whole"), textbook(2e-3, 3e-9))
-    assert plan.ddp_kwargs() == {}
-    assert "torch.compile" in plan.verdict
-
-
 @pytest.mark.parametrize("cluster_name", ["a100-efa", "h200-roce"])
 def test_the_best_single_cap_of_a_large_model_holds_against_a_dense_grid(cluster_name):
     workload, cluster = ddpsim.Workload.preset("resnet50"), ddpsim.Cluster.preset(cluster_name)

@@ -50,6 +50,40 @@ def test_sixteen_bit_weights_halve_what_the_sharded_step_sends_and_add_a_master_
         step(compression="bf16", reduce_dtype="float32")
 
 
+def test_without_overlap_the_update_waits_for_every_gather():
+    step = ddpsim.simulate(blocks_workload(), SLOW, strategy="sharded", overlap_gathers=False, **PER_TENSOR)
+    assert step.step_s == pytest.approx((4 * 0.003 + 0.004) + (0.002 + 4 * 0.003), rel=1e-5)
+    plan = ddpsim.plan(BLOCKS, SLOW, strategy="sharded", overlap_gathers=False)
+    assert ddpsim.plan(BLOCKS, SLOW, strategy="sharded").step_s < plan.lower_bound_s <= plan.step_s
+
+
+@pytest.mark.parametrize(("strategy", "factor"), [("ddp", 1.5), ("sharded", 2), ("fsdp", 2)])
+def test_deterministic_sums_of_16_bit_gradients_cross_nodes_as_float32(strategy, factor):
+    narrow = replace(BLOCKS, gradients=[replace(gradient, dtype="bfloat16") for gradient in BLOCKS.gradients])
+
+    def step(workload, ranks_per_node, deterministic=True):
+        cluster = replace(FAST, ranks_per_node=ranks_per_node)
+        return ddpsim.simulate(workload, cluster, strategy=strategy, deterministic=deterministic)
+
+    def busy_s(*arguments):
+        return sum(bucket.end_s - bucket.start_s for bucket in step(*arguments).buckets)
+
+    assert busy_s(narrow, 2) == pytest.approx(factor * busy_s(BLOCKS, 2))
+    assert busy_s(narrow, 2, False) == pytest.approx(busy_s(BLOCKS, 2, False))
+    assert busy_s(narrow, 4) == pytest.approx(busy_s(BLOCKS, 4))
+    assert max(size for _, size in step(narrow, 2).memory["scratch"]) >= 3 * MB
+
+
+def test_a_workload_of_16_bit_weights_sets_param_dtype_and_refuses_ddp():
+    workload = replace(BLOCKS, param_dtype="bfloat16")
+    for strategy in ("sharded", "fsdp"):
+        settings = ddpsim.plan(workload, SLOW, strategy=strategy).settings
+        assert (settings.param_dtype, settings.reduce_dtype) == ("bfloat16", "float32")
+    for keywords in ({}, {"strategy": "fsdp", "param_dtype": "float16"}):
+        with pytest.raises(ddpsim.InputError, match="needs param_dtype='bfloat16'"):
+            ddpsim.simulate(workload, SLOW, **keywords)
+
+
 def test_a_sharded_plan_keeps_its_dtypes_in_its_file_and_its_code(tmp_path):
     plan = ddpsim.plan(BLOCKS, SLOW, strategy="sharded", param_dtype="bfloat16", reduce_dtype="float32")
     plan.save(tmp_path / "plan.json")
