@@ -26,7 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from ddpsim.units import MIB
 from ddpsim_torch.comm import executors, nodes, stream_executor
 from ddpsim_torch.comm.sums import fused
-from ddpsim_torch.runtime.ddp_hook import Hook
+from ddpsim_torch.runtime.ddp.hook import Hook
 
 META = torch.device("meta")
 BUCKET_BYTES = 25 * MIB

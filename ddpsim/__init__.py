@@ -29,12 +29,9 @@ if TYPE_CHECKING:
     from ddpsim_torch.measure.estimation.estimator import estimate
     from ddpsim_torch.measure.profiler import profile
     from ddpsim_torch.measure.recorder import record
-    from ddpsim_torch.runtime.checkpoints import full_state
-    from ddpsim_torch.runtime.clipping import clip_grad_norm_
-    from ddpsim_torch.runtime.ddp import wrap
-    from ddpsim_torch.runtime.microbatch_loop import microbatches
-    from ddpsim_torch.runtime.microbatch_sampler import MicrobatchSampler
-    from ddpsim_torch.runtime.strategies import prepare
+    from ddpsim_torch.runtime.api import clip_grad_norm_, full_state, prepare, wrap
+    from ddpsim_torch.runtime.microbatches.loop import microbatches
+    from ddpsim_torch.runtime.microbatches.sampler import MicrobatchSampler
     from ddpsim_torch.validation.validator import validate
 
 __version__ = "0.1.0"
@@ -70,21 +67,21 @@ __all__ = [
 
 _LOADED_ON_USE = {
     "Job": "ddpsim_torch.base.job",
-    "MicrobatchSampler": "ddpsim_torch.runtime.microbatch_sampler",
+    "MicrobatchSampler": "ddpsim_torch.runtime.microbatches.sampler",
     "advise": "ddpsim.planner.advisor",
     "autotune": "ddpsim_torch.measure.autotuner",
     "calibrate": "ddpsim_torch.measure.calibration.calibrator",
-    "clip_grad_norm_": "ddpsim_torch.runtime.clipping",
+    "clip_grad_norm_": "ddpsim_torch.runtime.api",
     "estimate": "ddpsim_torch.measure.estimation.estimator",
     "explore": "ddpsim.views.explorer",
-    "full_state": "ddpsim_torch.runtime.checkpoints",
-    "microbatches": "ddpsim_torch.runtime.microbatch_loop",
-    "prepare": "ddpsim_torch.runtime.strategies",
+    "full_state": "ddpsim_torch.runtime.api",
+    "microbatches": "ddpsim_torch.runtime.microbatches.loop",
+    "prepare": "ddpsim_torch.runtime.api",
     "profile": "ddpsim_torch.measure.profiler",
     "record": "ddpsim_torch.measure.recorder",
     "sweep": "ddpsim.planner.sweeping",
     "validate": "ddpsim_torch.validation.validator",
-    "wrap": "ddpsim_torch.runtime.ddp",
+    "wrap": "ddpsim_torch.runtime.api",
 }
 
 if "ipykernel" in sys.modules:

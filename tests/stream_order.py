@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim_torch.base.torch_internals import TorchDispatchMode, after_backward, in_backward, tree_leaves
 from ddpsim_torch.comm import executors, futures
-from ddpsim_torch.runtime import bucket_reducers
+from ddpsim_torch.runtime.ddp import reducers
 
 _GROUP_CALLS = (
     *("send", "recv", "allreduce", "broadcast", "allgather", "alltoall_base", "all_to_all_single"),
@@ -268,7 +268,7 @@ def checked_streams(*, without_wait=None):
         (torch.futures, "wait_all", lambda waited: [future.wait() for future in waited]),
         (futures, "Future", StreamFuture),
         (executors, "_executors", _stream_executors),
-        *((module, "runs_on_streams", lambda group, device: True) for module in (executors, bucket_reducers)),
+        *((module, "runs_on_streams", lambda group, device: True) for module in (executors, reducers)),
         (
             DistributedDataParallel,
             "register_comm_hook",

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import ddpsim
+from ddpsim_torch.base.parameters import in_memory_order
 from ddpsim_torch.comm.sums.reference import reference_reduction
-from ddpsim_torch.runtime.clipping import exact_norm
-from ddpsim_torch.runtime.ownership import in_memory_order
+from ddpsim_torch.runtime.norms import exact_norm
 
 OPTIMIZERS = {
     "SGD": lambda groups: torch.optim.SGD(groups, lr=0.05, momentum=0.9, weight_decay=0.01),

@@ -16,7 +16,7 @@ from ddpsim_torch.comm.sums import fused
 from ddpsim_torch.comm.sums.eager import sum_levels, sum_tree
 from ddpsim_torch.comm.sums.reference import reference_reduction
 from ddpsim_torch.launch.launcher import run_on_ranks
-from ddpsim_torch.runtime.ddp_hook import observed_buckets
+from ddpsim_torch.runtime.base import runtime_of
 from ddpsim_torch.validation import selftest
 from ddpsim_torch.validation.samples import GivenGradients, awkward_values, repeated, same_bytes
 from reduction_ranks import FLOAT_TYPES, refusal
@@ -125,7 +125,8 @@ def train_on_a_lagging_gpu():
     held = []
     for scale in (1, 2, 4, 8):
         ddp.zero_grad()
-        with observed_buckets(ddp) as seen:
+        with runtime_of(ddp).observed() as observed:
+            seen = observed.reductions
             ddp([gradient * scale for gradient in given]).backward()
         expected = repeated(reference_reduction([period * scale for period in periods], mean=True), 2**20)
         held += [same_bytes(weight.grad.cpu(), expected) for weight in ddp.parameters()]

@@ -13,7 +13,7 @@ import datetime, gc, json, os, sys, time, weakref
 import torch, torch.distributed as dist
 import ddpsim
 from ddpsim_torch.comm.communicator import all_reduce
-from ddpsim_torch.runtime.ddp_hook import install_hook
+from ddpsim_torch.runtime.ddp.runtime import install_hook
 
 rank, results = int(sys.argv[1]), {{}}
 dist.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=3, timeout=datetime.timedelta(minutes=3))

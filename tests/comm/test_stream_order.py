@@ -18,8 +18,8 @@ from ddpsim_torch.comm.futures import future_on
 from ddpsim_torch.comm.nodes import locate
 from ddpsim_torch.comm.sums.reference import reference_reduction
 from ddpsim_torch.launch.launcher import run_on_ranks
-from ddpsim_torch.runtime.ddp_hook import install_hook
-from ddpsim_torch.runtime.fine_buckets import Regrouper
+from ddpsim_torch.runtime.ddp.fine_buckets import Regrouper
+from ddpsim_torch.runtime.ddp.runtime import install_hook
 from ddpsim_torch.validation.samples import GivenGradients, awkward_values
 from reduction_ranks import CPU, digest, set_message_bytes
 from stream_order import Call, checked_streams, first_deadlock

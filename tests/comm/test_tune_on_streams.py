@@ -17,7 +17,7 @@ from ddpsim_torch.comm.futures import future_on
 from ddpsim_torch.comm.sums.reference import reference_reduction
 from ddpsim_torch.jobs.loader import load_job
 from ddpsim_torch.launch.launcher import run_on_ranks
-from ddpsim_torch.runtime.bucket_reducers import TreeReducer
+from ddpsim_torch.runtime.ddp.reducers import TreeReducer
 from ddpsim_torch.validation.tuner import tune_on_rank
 from ddpsim_torch.validation.validator import validate_on_rank
 from stream_order import checked_streams, first_deadlock

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ddpsim
-from ddpsim_torch.runtime import clipping
-from ddpsim_torch.runtime.clipping import exact_norm
+from ddpsim_torch.runtime import norms
+from ddpsim_torch.runtime.norms import exact_norm
 
 CPU = torch.device("cpu")
 
@@ -45,8 +45,8 @@ def test_the_bits_depend_on_no_cut_that_a_strategy_makes(shapes, dtype, random):
 def test_batches_and_a_gpus_lanes_change_nothing(monkeypatch):
     tensors = [torch.randn(100, 64), torch.randn(999)]
     expected = norm_of(*tensors)
-    monkeypatch.setitem(clipping._BATCH_ELEMENTS, "cpu", 256)
-    monkeypatch.setitem(clipping._LANES, "cpu", 64)
+    monkeypatch.setitem(norms._BATCH_ELEMENTS, "cpu", 256)
+    monkeypatch.setitem(norms._LANES, "cpu", 64)
     assert norm_of(*tensors) == expected
 
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import ddpsim
 from ddpsim.strategies.fsdp_units import FsdpUnit
-from ddpsim_torch.runtime.fsdp import repeated_blocks
+from ddpsim_torch.runtime.fsdp.runtime import repeated_blocks
 from on_ranks import on_ranks
 from trained_models import Language, Routed, assert_same, built, prepared, state_alone, train
 

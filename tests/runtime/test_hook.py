@@ -21,7 +21,8 @@ from ddpsim_torch.comm.communicator import Communicator, all_reduce
 from ddpsim_torch.comm.pipelined import Scratch
 from ddpsim_torch.comm.sums.reference import reference_reduction
 from ddpsim_torch.launch.launcher import run_on_ranks
-from ddpsim_torch.runtime.ddp_hook import hook_of, install_hook, observed_buckets
+from ddpsim_torch.runtime.base import runtime_of
+from ddpsim_torch.runtime.ddp.runtime import install_hook
 from ddpsim_torch.validation.samples import GivenGradients, awkward_values, repeated, same_bytes
 from reduction_ranks import (
     CPU,
@@ -110,7 +111,8 @@ def with_options(group):
 
 def accumulates_under_no_sync(group):
     ddp = wrapped(group)
-    with ddp.no_sync(), observed_buckets(ddp) as seen:
+    with ddp.no_sync(), runtime_of(ddp).observed() as observed:
+        seen = observed.reductions
         ddp(gradients(group.rank(), 0)).backward()
     ddp(gradients(group.rank(), 1)).backward()
     sums = [list(map(torch.add, gradients(rank, 0), gradients(rank, 1))) for rank in range(group.size())]
@@ -141,7 +143,8 @@ def backend_regrouping_is_close(group):
 def observed(ddp):
     digests(ddp)
     start_s = time.perf_counter()
-    with observed_buckets(ddp) as seen:
+    with runtime_of(ddp).observed() as observed:
+        seen = observed.reductions
         backward(ddp, gradients(0))
     assert all(start_s < b.ready <= b.start < b.end < time.perf_counter() for b in seen)
     return [(bucket.params, bucket.size_bytes) for bucket in seen]
@@ -160,7 +163,8 @@ def overlaps_backward(group):
         ended.append(seen[0].end is not None)
 
     ddp.module.weights[0].register_hook(wait_for_first_bucket)
-    with observed_buckets(ddp) as seen:
+    with runtime_of(ddp).observed() as observed:
+        seen = observed.reductions
         backward(ddp, gradients(0))
     return ended == [True]
 
@@ -235,7 +239,7 @@ def leftovers(group):
     for _ in range(3):
         ddp = ddpsim.wrap(model, deterministic=True, process_group=group)
         assert digests(ddp) == expected_digests(3)
-        hooks.append(weakref.ref(hook_of(ddp)))
+        hooks.append(weakref.ref(runtime_of(ddp).hook))
         del ddp
     left = {"threads": threads(), "files": len(os.listdir("/dev/fd")) - files}
     gc.collect()

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ddpsim import InputError
-from ddpsim_torch.runtime.microbatch_sampler import MicrobatchSampler
+from ddpsim_torch.runtime.microbatches.sampler import MicrobatchSampler
 
 DATA = range(23)
 

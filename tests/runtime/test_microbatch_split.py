@@ -15,7 +15,7 @@ from ddpsim_torch.comm.pipelined import PipelinedAlgorithms
 from ddpsim_torch.comm.shards import Place
 from ddpsim_torch.comm.sums.reference import reference_reduction
 from ddpsim_torch.comm.whole_collectives import WholeAlgorithms
-from ddpsim_torch.runtime.accumulation import Accumulation, BucketLayout, Segment
+from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout, Segment
 from ddpsim_torch.validation.samples import awkward_values, same_bytes
 from operation_lists import run_pipelined, run_whole
 from reduction_ranks import CPU, FLOAT_TYPES

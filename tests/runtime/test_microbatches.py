@@ -14,8 +14,9 @@ from ddpsim.units import MIB
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.sums.reference import reference_reduction
 from ddpsim_torch.launch.launcher import run_on_ranks
-from ddpsim_torch.runtime.ddp_hook import install_hook, observed_buckets
-from ddpsim_torch.runtime.microbatch_sampler import MicrobatchSampler
+from ddpsim_torch.runtime.base import runtime_of
+from ddpsim_torch.runtime.ddp.runtime import install_hook
+from ddpsim_torch.runtime.microbatches.sampler import MicrobatchSampler
 from ddpsim_torch.validation.samples import GivenGradients, awkward_values
 from reduction_ranks import FLOAT_TYPES, answers, digest, last_ranks, refusal
 
@@ -150,7 +151,8 @@ def survives_early_exits(group):
 
 def buckets_by_microbatch(group):
     ddp, counts = wrapped(small_model(), group), []
-    with observed_buckets(ddp) as seen:
+    with runtime_of(ddp).observed() as observed:
+        seen = observed.reductions
         run_loop(ddp, body=lambda index: counts.append(len(seen)))
     return counts
 

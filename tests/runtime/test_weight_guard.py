@@ -16,7 +16,9 @@ import ddpsim
 from ddpsim_torch.base.groups import from_all_ranks
 from ddpsim_torch.base.torch_internals import without_subclass_overrides
 from ddpsim_torch.comm.communicator import Communicator
-from ddpsim_torch.runtime import sharded, weight_guard
+from ddpsim_torch.runtime.sharded import step as sharded
+from ddpsim_torch.runtime.sharded import weight_guard
+from ddpsim_torch.runtime.sharded.step import ShardedStep
 from on_ranks import on_ranks
 from stream_order import Checker, checked_streams, first_deadlock
 from trained_models import Language, assert_same, built, prepared, state_alone, train, train_alone
@@ -127,7 +129,7 @@ WAITS = {
     "at first use": without_guards,
     "on entry": lambda: mock.patch.object(sharded, "guard_entries"),
     "for an alias": lambda: mock.patch.object(sharded, "is_unguardable", return_value=False),
-    "for the reductions": lambda: mock.patch.object(sharded.ShardedStep, "_finish_reductions"),
+    "for the reductions": lambda: mock.patch.object(ShardedStep, "_finish_reductions"),
 }
 
 

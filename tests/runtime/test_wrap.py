@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ddpsim
 from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.launch.launcher import run_on_ranks
-from ddpsim_torch.runtime.built_buckets import built_buckets
+from ddpsim_torch.runtime.ddp.built_buckets import built_buckets
 from generated import textbook
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ddpsim
-from ddpsim_torch.runtime.built_buckets import built_buckets
+from ddpsim_torch.runtime.ddp.built_buckets import built_buckets
 from generated import textbook, workload_of
 
 HAS_LISTS = "bucket_cap_mb_list" in inspect.signature(DistributedDataParallel.__init__).parameters

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ddpsim.data.workload import Gradient
 from ddpsim.errors import InputError
@@ -63,6 +63,18 @@ def buffer_sizes_of(module: nn.Module) -> tuple[int, ...]:
     for buffer in ddp_buffers(module):
         sizes_bytes[buffer.dtype] += buffer.numel() * buffer.element_size()
     return tuple(size_bytes for size_bytes in sizes_bytes.values() if size_bytes)
+
+
+def memory_order(parameter: Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost, as channels-last reorders them."""
+    by_stride = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
+    reordered = not parameter.is_contiguous() and parameter.permute(by_stride).is_contiguous()
+    return by_stride if reordered else list(range(parameter.dim()))
+
+
+def in_memory_order(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """A tensor of the parameter's shape as a vector, in the order of the parameter's memory. A view where it can be."""
+    return (tensor if parameter.is_contiguous() else tensor.permute(memory_order(parameter))).reshape(-1)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

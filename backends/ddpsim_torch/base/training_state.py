@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import nn, optim
 from torch.optim import Optimizer
 
 from ddpsim.units import MIB
@@ -17,6 +17,11 @@ from ddpsim_torch.base.torch_internals import is_view, own_buffers, tree_leaves
 
 Restore = Callable[[], None]
 MAX_HOST_COPY_BYTES = 256 * MIB
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Rprop, optim.Adagrad, optim.Adadelta, optim.ASGD),
+)
+"""Their tensors can be cut. A subclass may do anything, so it gets whole tensors."""
 
 
 @contextmanager
@@ -65,6 +70,11 @@ def preserved_rng(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 def trained_tensors(model: nn.Module, optimizer: Optimizer | None) -> list[torch.Tensor]:
     """The model's parameters, and any others that the optimizer steps, such as a loss's temperature."""
     return list(dict.fromkeys([*model.parameters(), *(optimized_tensors(optimizer) if optimizer else ())]))
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """The attribute is how the optimizer of a replayed workload says so."""
+    return type(optimizer) in _ELEMENTWISE or bool(getattr(optimizer, "ddpsim_elementwise", False))
 
 
 def optimized_tensors(optimizer: Optimizer) -> Iterator[torch.Tensor]:

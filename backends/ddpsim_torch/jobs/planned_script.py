@@ -21,7 +21,7 @@ from ddpsim_torch.base.groups import group_in, placement_in
 from ddpsim_torch.base.module_hooks import eager
 from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.jobs.scripts import Construct, Script
-from ddpsim_torch.runtime.ddp import wrap_by
+from ddpsim_torch.runtime.ddp.runtime import wrap_by
 
 _WARM_UP_STEPS = 2
 """DDP builds its final buckets in the second step."""

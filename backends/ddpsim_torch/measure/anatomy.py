@@ -13,9 +13,8 @@ from torch.optim import Optimizer
 from ddpsim.data.model import Activations, FrozenWeight, Levels, OptimizerState, Submodule
 from ddpsim_torch.base.parameters import dtype_name
 from ddpsim_torch.base.torch_internals import tree_leaves
-from ddpsim_torch.base.training_state import optimized_tensors
+from ddpsim_torch.base.training_state import is_elementwise, optimized_tensors
 from ddpsim_torch.measure.survey import Allocation, Survey, listed_modules
-from ddpsim_torch.runtime.sharded_optimizer import is_elementwise
 
 MAX_STRETCHES = 64
 """Each phase's activations are kept as the peak and the last level of this many stretches."""

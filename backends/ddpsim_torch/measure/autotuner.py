@@ -21,7 +21,7 @@ from ddpsim_torch.base.groups import from_all_ranks, from_rank, group_in, placem
 from ddpsim_torch.base.job import Job, Step
 from ddpsim_torch.measure.calibration.calibrator import calibrate
 from ddpsim_torch.measure.profiler import DEFAULT_STEPS, profile
-from ddpsim_torch.runtime.ddp import wrap
+from ddpsim_torch.runtime.api import wrap
 
 
 def autotune(

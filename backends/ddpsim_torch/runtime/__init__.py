@@ -1,1 +1,1 @@
-"""What a training script runs: DDP under a plan, and gradient accumulation."""
+"""What a training script runs: `api.py` is the way in, and each strategy has a `Runtime` in its own folder."""

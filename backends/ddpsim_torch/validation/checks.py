@@ -30,8 +30,9 @@ from ddpsim_torch.base.parameters import ddp_parameters
 from ddpsim_torch.base.progress import report_progress
 from ddpsim_torch.base.training_state import preserved_rng
 from ddpsim_torch.jobs.replay import PacedOptimizer
-from ddpsim_torch.validation.runtimes import Runtime, copy_of
-from ddpsim_torch.validation.trainer import Trainer
+from ddpsim_torch.runtime.base import AnyRuntime
+from ddpsim_torch.runtime.registry import runtime_class
+from ddpsim_torch.validation.trainer import Trainer, copy_of
 
 _ROUNDING_KEYWORDS = ("compression", "param_dtype", "reduce_dtype")
 _COMPRESSED = {"fp16": "float16", "bf16": "bfloat16"}
@@ -63,8 +64,8 @@ def check_results(trainer: Trainer, planned: Settings, default: DdpSettings, *, 
     """With `digests`, deterministic mode must also give the same bits under the plan as in DDP's default buckets."""
     exact = {PLAN: _deterministic(planned), DEFAULT: _deterministic(default)} if digests else {}
     runs = [planned, *(settings for settings in exact.values() if settings != planned)]
-    # FSDP reduces each microbatch on its own, so the sum of two has other bits than under DDP.
-    microbatches = 1 if planned.strategy == "fsdp" else min(trainer.job.accumulation_steps, 2)
+    # Where each microbatch is reduced on its own, the sum of two has other bits than under DDP.
+    microbatches = min(trainer.job.accumulation_steps, 2) if runtime_class(planned).runs_microbatches else 1
     checker = _Checker(trainer, passes=len(runs), microbatches=microbatches)
     findings, results, stock = Findings(), [], DdpSettings.parse(default.ddp_kwargs)
     if not isinstance(planned, DdpSettings):
@@ -100,7 +101,9 @@ class _Checker:
         report_progress("Checking gradients", 0, self._total)
 
     @contextmanager
-    def reduced(self, settings: Settings, optimizer: Optimizer | None = None) -> Iterator[tuple[Runtime, Counter[str]]]:
+    def reduced(
+        self, settings: Settings, optimizer: Optimizer | None = None
+    ) -> Iterator[tuple[AnyRuntime, Counter[str]]]:
         """Inside, the runtime has reduced one step's contributions. Every such step draws the same random numbers."""
         trainer, microbatches, arrivals = self._trainer, self._microbatches, Counter[str]()
 
@@ -123,7 +126,7 @@ class _Checker:
             yield runtime, arrivals
 
     @torch.no_grad()
-    def compare_gradients(self, runtime: Runtime, settings: Settings, arrivals: Counter[str]) -> _Reduced:
+    def compare_gradients(self, runtime: AnyRuntime, settings: Settings, arrivals: Counter[str]) -> _Reduced:
         most_arrivals = torch.tensor([arrivals[name] for name in self._parameters], device=self._trainer.device)
         dist.all_reduce(most_arrivals, dist.ReduceOp.MAX)
         wrong, digests = None, {}
@@ -174,7 +177,7 @@ class _Checker:
             findings.not_checked[WEIGHTS] = "the optimizer's first step changes no weight"
         return reduced
 
-    def _update(self, runtime: Runtime) -> None:
+    def _update(self, runtime: AnyRuntime) -> None:
         self._trainer.clip(runtime, scaled=False)
         self._trainer.update(runtime, scaled=False)
 

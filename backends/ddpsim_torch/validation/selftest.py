@@ -22,8 +22,8 @@ from ddpsim_torch.comm.communicator import Algorithm, Communicator, all_reduce
 from ddpsim_torch.comm.executors import backend_name, resolved_group
 from ddpsim_torch.comm.nodes import place_in
 from ddpsim_torch.comm.sums.reference import CANONICAL_NANS, reference_reduction
-from ddpsim_torch.runtime.ddp_hook import install_hook
-from ddpsim_torch.runtime.microbatch_loop import keyed_randomness, microbatches
+from ddpsim_torch.runtime.ddp.runtime import install_hook
+from ddpsim_torch.runtime.microbatches.loop import keyed_randomness, microbatches
 from ddpsim_torch.validation.samples import PERIOD, GivenGradients, awkward_values, repeated, same_bytes
 
 _LARGEST_BYTES = {"cpu": 8 * MIB, "cuda": 512 * MIB}

@@ -19,9 +19,7 @@ from ddpsim.data.validation import DEFAULT_ROUNDS, Speedup
 from ddpsim_torch.base.groups import from_rank, mean_over_ranks
 from ddpsim_torch.base.progress import report_progress
 from ddpsim_torch.measure.calibration.sweep import lanes_on
-from ddpsim_torch.runtime.ddp_hook import ObservedBucket
-from ddpsim_torch.runtime.sharded import ObservedStep
-from ddpsim_torch.validation.runtimes import LayoutVerdict, Runtime
+from ddpsim_torch.runtime.base import AnyRuntime, LayoutVerdict, ObservedBucket, ObservedStep
 from ddpsim_torch.validation.trainer import Stamps, Trainer
 
 STEPS_IN_BLOCK = {"cpu": 3, "cuda": 10}
@@ -122,8 +120,8 @@ class Observation(NamedTuple):
 
 def observe(trainer: Trainer, settings: Settings, name: str) -> Observation:
     """One real step, cut where the simulator cuts it. Noting its times costs some time."""
-    phases: list[Callable[[Runtime], Stamps]] = [trainer.backward, trainer.clip, trainer.update]
-    with trainer.running(settings, observable=True) as runtime:
+    phases: list[Callable[[AnyRuntime], Stamps]] = [trainer.backward, trainer.clip, trainer.update]
+    with trainer.running(settings, purpose="observing") as runtime:
         first = 2 if runtime.starts_with_update else 0
         with runtime.observed() as everything:
             trainer.warm_up(runtime)
@@ -160,7 +158,7 @@ def observe(trainer: Trainer, settings: Settings, name: str) -> Observation:
         start_s, step_s = step_s, at_s(stamp)
         if kind == "backward":
             spans.append(Span("backward", start_s, buckets[-1].ready_s))
-            if settings.strategy == "ddp":
+            if runtime.copies_gradients_back:
                 spans.append(Span("copy", max(bucket.end_s for bucket in buckets), step_s))
         else:
             spans.append(Span(kind, start_s, step_s))

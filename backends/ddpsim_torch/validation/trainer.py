@@ -3,7 +3,9 @@
 Only one runtime exists at a time, so this needs little more device memory than training under DDP does.
 """
 
-from collections.abc import Callable, Iterator
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
@@ -22,10 +24,12 @@ from ddpsim_torch.base.compilation import compilation_of
 from ddpsim_torch.base.devices import Stamp, clock_for, device_of
 from ddpsim_torch.base.groups import from_all_ranks, mean_over_ranks
 from ddpsim_torch.base.job import Job, checked_loss, run_step
-from ddpsim_torch.base.training_state import clear_gradients, trained_tensors
+from ddpsim_torch.base.training_state import clear_gradients, optimized_tensors, trained_tensors
 from ddpsim_torch.comm.executors import backend_name, executor_for, resolved_group
-from ddpsim_torch.runtime.clipping import clip_grad_norm_
-from ddpsim_torch.validation.runtimes import Runtime, start
+from ddpsim_torch.jobs.replay import PacedOptimizer, ReplayModel
+from ddpsim_torch.runtime.api import clip_grad_norm_
+from ddpsim_torch.runtime.base import AnyRuntime, Purpose, agreed, runtime_of
+from ddpsim_torch.runtime.registry import runtime_class
 
 Stamps = dict[SpanKind, Stamp]
 """When each phase of a step ended, in order. A phase that the job lacks is absent."""
@@ -40,32 +44,48 @@ class Trainer:
         self.clock = clock_for(self.device)
         self.compiled = bool(compilation_of(job.model, job.step).notes)
         self._tensors = trained_tensors(job.model, job.optimizer)
+        self._optimizer = job.optimizer
+        """That of the runtime that is running."""
         self._in_sync = self._calls_the_wrapper = False
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=any(from_all_ranks(self._autocasts_to_float16())))
         """Training in float16 scales its loss, and pays for that with a pass over the gradients and a wait."""
 
     @contextmanager
     def running(
-        self, settings: Settings, *, optimizer: Optimizer | None = None, observable: bool = False
-    ) -> Iterator[Runtime]:
+        self, settings: Settings, *, optimizer: Optimizer | None = None, purpose: Purpose = "timing"
+    ) -> Iterator[AnyRuntime]:
         """The job under these settings, with its own optimizer unless another is given."""
         if self._in_sync and isinstance(settings, DdpSettings):  # broadcasting the weights takes as long as a step
             settings = settings.overridden({"init_sync": False})
         if self.compiled:  # the graphs are cut to fit the buckets, and would be reused with the last wrapper's cuts
             torch.compiler.reset()
-        runtime = start(self.job.model, optimizer or self.job.optimizer, self._plan, settings, observable=observable)
-        self._in_sync = True
+        module = self._started(settings, optimizer or self.job.optimizer, purpose)
+        runtime = runtime_of(module)
+        assert runtime is not None
         yield runtime
         self.clock.synchronize()
         clear_gradients(self._tensors)
+        self._optimizer = self.job.optimizer
         runtime.release()
 
-    def warm_up(self, runtime: Runtime) -> Stamps:
+    def _started(self, settings: Settings, optimizer: Optimizer | None, purpose: Purpose) -> nn.Module:
+        kind = runtime_class(settings)
+        model = self.job.model if kind.is_reversible else _twin_of(self.job.model, settings)
+        if kind.shards_optimizer:  # its gathers may follow an update, so even a job without an optimizer takes one
+            twins = {parameter: model.get_parameter(name) for name, parameter in self.job.model.named_parameters()}
+            optimizer = copy_of(optimizer, twins) if optimizer else PacedOptimizer(model, 0.0)
+        placement = {"device_ids": [self.device.index]} if self.device.type == "cuda" else {}
+        runtime, given = kind(model, settings, self._plan, placement, purpose), optimizer or PacedOptimizer(model, 0.0)
+        agreed(lambda: (None, runtime.check(given)), "validate", None)
+        self._optimizer, self._in_sync = optimizer, True
+        return runtime.attach(runtime.start(given))
+
+    def warm_up(self, runtime: AnyRuntime) -> Stamps:
         """Steps until the runtime is at its steady speed. Returns the last step's stamps."""
         microbatches = min(self.job.accumulation_steps, 2)  # the first is under no_sync, as when training begins
         return [self.step(runtime, microbatches) for _ in range(runtime.warm_up_steps)][-1]
 
-    def timed_steps(self, runtime: Runtime, count: int) -> list[float]:
+    def timed_steps(self, runtime: AnyRuntime, count: int) -> list[float]:
         """Warms up, and times consecutive steps with nothing between them, as communication may cross into the next.
 
         A step counts from the end of one backward to the end of the next, where all ranks have just met.
@@ -82,10 +102,10 @@ class Trainer:
         clear_gradients(self._tensors)
         return seconds
 
-    def step(self, runtime: Runtime | None, microbatches: int | None = None) -> Stamps:
+    def step(self, runtime: AnyRuntime | None, microbatches: int | None = None) -> Stamps:
         return self.backward(runtime, microbatches) | self.clip(runtime) | self.update(runtime)
 
-    def backward(self, runtime: Runtime | None, microbatches: int | None = None, *, scaled: bool = True) -> Stamps:
+    def backward(self, runtime: AnyRuntime | None, microbatches: int | None = None, *, scaled: bool = True) -> Stamps:
         """Forward and backward, which leave the mean gradients in the parameters."""
         module, stamps = runtime.module if runtime else self.job.model, Stamps()
         microbatches = microbatches or self.job.accumulation_steps
@@ -104,16 +124,16 @@ class Trainer:
         stamps["backward"] = self.clock.now()
         return stamps
 
-    def clip(self, runtime: Runtime | None, *, scaled: bool = True) -> Stamps:
+    def clip(self, runtime: AnyRuntime | None, *, scaled: bool = True) -> Stamps:
         if self.job.max_grad_norm is None:
             return {}
-        if scaled and (optimizer := runtime.optimizer if runtime else self.job.optimizer):
-            self.scaler.unscale_(optimizer)
+        if scaled and self._optimizer:
+            self.scaler.unscale_(self._optimizer)
         clip_grad_norm_(runtime.module if runtime else self.job.model, self.job.max_grad_norm)
         return {"clip": self.clock.now()}
 
-    def update(self, runtime: Runtime | None, *, scaled: bool = True) -> Stamps:
-        if (optimizer := runtime.optimizer if runtime else self.job.optimizer) is None:
+    def update(self, runtime: AnyRuntime | None, *, scaled: bool = True) -> Stamps:
+        if (optimizer := self._optimizer) is None:
             return {}
         if scaled:
             self.scaler.step(optimizer)
@@ -137,6 +157,27 @@ class Trainer:
             checked_loss(run_step(self.job, self.job.model)).backward()
         clear_gradients(self._tensors)
         return bool(found) and not any(each.requires_grad and each.dtype == torch.float16 for each in self._tensors)
+
+
+def copy_of(optimizer: Optimizer, twins: Mapping[nn.Parameter, nn.Parameter] | None = None) -> Optimizer:
+    """Another optimizer with groups and state of its own, over the same parameters or over their `twins`."""
+    parameters = {id(each): each for each in optimized_tensors(optimizer)}
+    parameters |= {id(each): twin for each, twin in (twins or {}).items()}
+    state, groups = copy.deepcopy((dict(optimizer.state), optimizer.param_groups), parameters)
+    other = object.__new__(type(optimizer))  # copy.copy would drop a subclass's own attributes
+    vars(other).update(vars(optimizer), state=defaultdict(dict, state), param_groups=groups)
+    vars(other).pop("step", None)  # a scheduler's wrapper, which steps the original
+    return other
+
+
+def _twin_of(model: nn.Module, settings: Settings) -> nn.Module:
+    try:
+        return model.nested() if isinstance(model, ReplayModel) else copy.deepcopy(model)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"validating the {settings.strategy!r} strategy takes a copy of the model, which failed ({error}); "
+            "give its workload file as the job, to replay it"
+        ) from None
 
 
 def check_trainable_here(job: Job, *, deterministic: bool) -> None:

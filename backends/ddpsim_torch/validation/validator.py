@@ -45,7 +45,7 @@ from ddpsim_torch.launch.process_group import share_refusal
 from ddpsim_torch.measure.autotuner import slowest_profile
 from ddpsim_torch.measure.calibration.calibrator import calibrate_on_rank
 from ddpsim_torch.measure.profiler import DEFAULT_STEPS
-from ddpsim_torch.runtime.ddp import agreed_settings
+from ddpsim_torch.runtime.ddp.runtime import agreed_runtime
 from ddpsim_torch.validation.checks import check_results, memory_for_checks
 from ddpsim_torch.validation.timing import Observation, Timing, median_with_interval, observe, time_settings
 from ddpsim_torch.validation.trainer import Trainer, check_trainable_here
@@ -176,9 +176,8 @@ def _contenders(job: Job, plan: Plan, settings: Settings) -> dict[str, Settings]
     own_keywords = without_caps(job.ddp_kwargs)
     if isinstance(settings, DdpSettings):
         settings = settings.with_defaults(own_keywords)
-        settings = ddp = agreed_settings(
-            job.model, plan, settings.ddp_kwargs, {"deterministic": settings.deterministic}
-        )
+        keywords = settings.ddp_kwargs | {"deterministic": settings.deterministic}
+        settings = ddp = agreed_runtime(job.model, plan, keywords).settings
         rivals = [DEFAULT, BEST_CAP]
     else:
         ddp = as_ddp(settings).with_defaults(own_keywords).for_workload(plan.workload)

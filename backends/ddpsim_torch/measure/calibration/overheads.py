@@ -17,7 +17,7 @@ from ddpsim.units import MIB
 from ddpsim_torch.base.devices import Clock
 from ddpsim_torch.base.groups import mean_over_ranks
 from ddpsim_torch.measure.calibration.probe import hold_back
-from ddpsim_torch.runtime.ddp_hook import install_hook
+from ddpsim_torch.runtime.ddp.runtime import install_hook
 
 _COPY_SIZES_BYTES = (2**10, 2**16, 2**20, 2**23)
 _POOL_BYTES = 2**25

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ddpsim_torch.base.module_hooks import eager
 from ddpsim_torch.base.torch_internals import in_backward
-from ddpsim_torch.runtime.accumulation import register
-from ddpsim_torch.runtime.sharded import ObservedStep, ShardedStep
+from ddpsim_torch.runtime.base import ObservedStep
+from ddpsim_torch.runtime.sharded.step import ShardedStep
 
 
 class ShardedDataParallel(nn.Module):
@@ -21,7 +21,6 @@ class ShardedDataParallel(nn.Module):
         self.module = step.model
         self.step, self._restore_optimizer = step, restore_optimizer
         self._in_no_sync = False
-        register(self, step)
         self._begin_forward, self._end_forward = eager(self._before), eager(step.follow)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

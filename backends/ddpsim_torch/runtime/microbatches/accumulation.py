@@ -6,20 +6,19 @@ shards' owners, who add every rank's pieces in the tree's order.
 """
 
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.futures import Future
 
 from ddpsim.costs.microbatch_split import Split
 from ddpsim.errors import RunError
+from ddpsim_torch.base.parameters import in_memory_order
 from ddpsim_torch.comm.communicator import Callback, Communicator
 from ddpsim_torch.comm.shards import EarlierTerms
 from ddpsim_torch.comm.sums.eager import Tree, as_real, summing_type
@@ -44,35 +43,6 @@ class BucketLayout:
     communicator: Communicator
     segments: Sequence[Segment]
     sizes: Sequence[int]
-
-
-class Target(Protocol):
-    """What `microbatches` needs of a runtime, besides its module's `no_sync`."""
-
-    deterministic: bool
-    group: dist.ProcessGroup
-    parameters: Sequence[Tensor]
-    backward_count: int
-    """Counts the backward passes that reduce."""
-    accumulation: "Accumulation | None"
-    """Set during the last microbatch, unless every rank has only one. The runtime then reduces through it."""
-
-    def bucket_layouts(self) -> Sequence[BucketLayout] | None:
-        """Those of the next backward pass, in launch order. None, on all ranks, while they may still change."""
-
-    def clear_gradients(self) -> None: ...
-
-
-_targets: weakref.WeakKeyDictionary[nn.Module, Target] = weakref.WeakKeyDictionary()
-
-
-def register(module: nn.Module, target: Target) -> None:
-    """The target must not refer to the module, or neither would be freed."""
-    _targets[module] = target
-
-
-def target_of(module: object) -> Target | None:
-    return _targets.get(module) if isinstance(module, nn.Module) else None
 
 
 class Accumulation:
@@ -224,9 +194,4 @@ def _place_of(segment: Segment, flat: Tensor) -> Tensor:
 
 def _elements_of(segment: Segment, gradient: Tensor) -> Tensor:
     """A dense parameter, such as a channels-last one, keeps its order in memory in a bucket."""
-    parameter = as_real(segment.parameter.detach())
-    if not parameter.is_contiguous():
-        by_stride = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
-        if parameter.permute(by_stride).is_contiguous():
-            gradient = gradient.permute(by_stride)
-    return gradient.reshape(-1)[segment.start : segment.stop]
+    return in_memory_order(gradient, as_real(segment.parameter.detach()))[segment.start : segment.stop]

@@ -1,13 +1,11 @@
 """`ddpsim.microbatches`: gradient accumulation whose bits do not depend on the number of ranks."""
 
 import hashlib
-import sys
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +15,9 @@ from ddpsim.costs.microbatch_split import Split, split_microbatches
 from ddpsim.data.checks import check_count
 from ddpsim.errors import InputError, warn
 from ddpsim_torch.base.torch_internals import NormWithStatistics, uncompiled
-from ddpsim_torch.runtime.accumulation import Accumulation, Target, target_of
+from ddpsim_torch.base.training_state import clear_gradients
+from ddpsim_torch.runtime.base import AnyRuntime, runtime_of
+from ddpsim_torch.runtime.microbatches.accumulation import Accumulation
 
 MAX_KEY = 2**64 - 1
 
@@ -31,7 +31,7 @@ class _History:
     last_loop: weakref.ref[Generator[int, None, None]] | None = None
 
 
-_histories: weakref.WeakKeyDictionary[Target, _History] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[AnyRuntime, _History] = weakref.WeakKeyDictionary()
 
 
 def microbatches(ddp: nn.Module, total: int, *, step: int | None = None, seed: int = 0) -> Iterator[int]:
@@ -48,42 +48,41 @@ def microbatches(ddp: nn.Module, total: int, *, step: int | None = None, seed: i
     `step` counts this model's completed loops from 0, or on from the last one given. A resumed job passes its own.
     """
     ddp = uncompiled(ddp)
-    target = _checked_target(ddp)
-    split = split_microbatches(total, target.group.size())
+    runtime = _checked_runtime(ddp)
+    split = split_microbatches(total, runtime.group.size())
     _check_can_accumulate(ddp, split)
     check_count("seed", seed, high=MAX_KEY)
     if step is not None:
         check_count("step", step, high=MAX_KEY)
-    if target not in _histories and (name := _first_with_statistics(ddp.get_submodule("module"))) is not None:
+    if runtime not in _histories and (name := _first_with_statistics(runtime.model)) is not None:
         warn(
             f"{name!r} keeps running statistics of the microbatches that each rank sees, so its buffers will differ "
             "between world sizes, and under SyncBatchNorm the gradients too; use GroupNorm or LayerNorm, or freeze it"
         )
-    history = _histories.setdefault(target, _History())
-    if split.total not in history.totals and target.group.rank() == 0 and (advice := split.advice()):
+    history = _histories.setdefault(runtime, _History())
+    if split.total not in history.totals and runtime.group.rank() == 0 and (advice := split.advice()):
         warn(advice)
     history.totals.add(split.total)
     if history.last_loop and (abandoned := history.last_loop()):
         abandoned.close()
-    loop = _loop(ddp, target, history, split, history.next_step if step is None else int(step), int(seed))
+    loop = _loop(ddp, runtime, history, split, history.next_step if step is None else int(step), int(seed))
     history.last_loop = weakref.ref(loop)
     return loop
 
 
-def _checked_target(module: nn.Module) -> Target:
-    # Without the module of FSDP2 loaded, no model can be of its class.
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) and isinstance(module, fsdp.FSDPModule):
+def _checked_runtime(module: nn.Module) -> AnyRuntime:
+    runtime = runtime_of(module)
+    if runtime is not None and not runtime.runs_microbatches:
         raise InputError(
-            'microbatches cannot run under strategy "fsdp", where every microbatch gathers the weights and reduces '
-            'its gradients; use strategy "sharded" or "ddp"'
+            f'microbatches cannot run under strategy "{runtime.settings.strategy}", where ranks cannot run different '
+            'numbers of microbatches; use strategy "sharded" or "ddp"'
         )
-    target = target_of(module)
-    if target is None or not target.deterministic:
+    if runtime is None or not runtime.settings.deterministic:
         raise InputError(
             f"microbatches needs deterministic mode, which this {type(module).__name__} is not in; pass the result "
             "of ddpsim.wrap(model, deterministic=True), or of ddpsim.prepare(model, optimizer, deterministic=True)"
         )
-    return target
+    return runtime
 
 
 def _check_can_accumulate(module: nn.Module, split: Split) -> None:
@@ -112,38 +111,37 @@ def _first_with_statistics(model: nn.Module) -> str | None:
 
 
 def _loop(
-    module: nn.Module, target: Target, history: _History, split: Split, step: int, seed: int
+    module: nn.Module, runtime: AnyRuntime, history: _History, split: Split, step: int, seed: int
 ) -> Generator[int, None, None]:
-    parameters, rank = target.parameters, target.group.rank()
+    parameters, rank = list(runtime.parameters.values()), runtime.group.rank()
     gpus = sorted({parameter.device.index for parameter in parameters if parameter.is_cuda})
-    no_sync = cast(DistributedDataParallel, module).no_sync  # the sharded step has one too
-    accumulation = Accumulation(parameters, split, rank, target.bucket_layouts())
-    backwards_before = target.backward_count
+    accumulation = Accumulation(parameters, split, rank, runtime.bucket_layouts())
+    backwards_before = runtime.backward_count
     indices = split.indices(rank)
     index = next(indices)
-    target.clear_gradients()
+    clear_gradients(parameters)
     try:
         for following in indices:
-            with keyed_randomness((seed, step, index), gpus), no_sync():
+            with keyed_randomness((seed, step, index), gpus), runtime.no_sync():
                 yield index
             if all(parameter.grad is None for parameter in parameters):
                 raise _misused(index, 0)
             accumulation.take_gradients()
             index = following
-        target.accumulation = accumulation if split.most > 1 else None
+        runtime.reduce_through(accumulation if split.most > 1 else None)
         finds_unused = isinstance(module, DistributedDataParallel) and module.find_unused_parameters
         stood_in = accumulation.used_parameters() if finds_unused else []
         with keyed_randomness((seed, step, index), gpus), _zeros_until_used(stood_in):
             yield index
-        if target.backward_count != backwards_before + 1:
-            raise _misused(index, target.backward_count - backwards_before)
+        if runtime.backward_count != backwards_before + 1:
+            raise _misused(index, runtime.backward_count - backwards_before)
     finally:
-        target.accumulation = None
-        if target.backward_count == backwards_before + 1:
+        runtime.reduce_through(None)
+        if runtime.backward_count == backwards_before + 1:
             history.next_step = step + 1
         else:
             accumulation.close()
-            target.clear_gradients()  # one rank's unreduced gradients would make the replicas diverge
+            clear_gradients(parameters)  # one rank's unreduced gradients would make the replicas diverge
 
 
 def _misused(index: int, backward_count: int) -> InputError:

@@ -2,10 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NoReturn, cast
+from collections.abc import Sequence
+from typing import NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -13,33 +11,23 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.errors import InputError
-from ddpsim_torch.base.devices import Stamp, clock_for
+from ddpsim_torch.base.devices import clock_for
 from ddpsim_torch.base.parameters import ddp_parameters
 from ddpsim_torch.base.torch_internals import GradBucket, delays_all_reduce, uses_python_reducer
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.shards import even_sizes
 from ddpsim_torch.comm.sums.eager import as_real
-from ddpsim_torch.runtime.accumulation import Accumulation, BucketLayout, Segment, register, target_of
-from ddpsim_torch.runtime.bucket_reducers import BackendReducer, Launch, TreeReducer
-from ddpsim_torch.runtime.fine_buckets import Regrouper
+from ddpsim_torch.runtime.base import ObservedBucket
+from ddpsim_torch.runtime.ddp.fine_buckets import Regrouper
+from ddpsim_torch.runtime.ddp.reducers import BackendReducer, Launch, TreeReducer
+from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout, Segment
 
 _BACKWARDS_BEFORE_REBUILD = 1
 """DDP rebuilds its buckets once, after so many passes. It takes longer only under static_graph."""
 
 
-@dataclass(kw_only=True)
-class ObservedBucket:
-    """Stamps are those of `clock_for(device)`: `time.perf_counter()` on the CPU, events on CUDA."""
-
-    params: tuple[str, ...]
-    size_bytes: int
-    ready: Stamp
-    start: Stamp = None
-    end: Stamp = None
-
-
 class Hook:
-    """The hook's state, and DDP's `Target` for `microbatches`.
+    """The hook's state.
 
     It must not refer to DDP, whose reducer holds it where the garbage collector cannot see.
     """
@@ -88,10 +76,6 @@ class Hook:
     def bucket_layouts(self) -> Sequence[BucketLayout] | None:
         return list(self._layouts.values()) if self._layouts_are_final else None
 
-    def clear_gradients(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
-
     def _launch(self, parameters: Sequence[Tensor], parts: Sequence[Tensor]) -> Future[Tensor]:
         launch, device = Launch(parts=parts), parts[0].device
         if self.observed is not None:
@@ -118,9 +102,9 @@ class Hook:
         return self._layouts[key]
 
 
-def install_hook(
+def registered_hook(
     ddp: DistributedDataParallel, *, deterministic: bool, groups: Sequence[Sequence[str]] | None = None
-) -> None:
+) -> Hook:
     """All ranks call this right after building DDP. What it holds goes when DDP does.
 
     `groups` are the buckets to reduce, by parameter name, each of one dtype. Without them, DDP's own are.
@@ -131,23 +115,7 @@ def install_hook(
         _check_groups(ddp, parameters, groups)
     hook = Hook(ddp.process_group, parameters, deterministic, groups)
     ddp.register_comm_hook(hook, Hook.reduce)
-    register(ddp, hook)
-
-
-def hook_of(ddp: DistributedDataParallel) -> Hook | None:
-    target = target_of(ddp)
-    return target if isinstance(target, Hook) else None
-
-
-@contextmanager
-def observed_buckets(ddp: DistributedDataParallel) -> Iterator[list[ObservedBucket]]:
-    """Lists the buckets that the installed hook launches, in order. Each is complete once its backward returns."""
-    hook = cast(Hook, hook_of(ddp))
-    hook.observed = []
-    try:
-        yield hook.observed
-    finally:
-        hook.observed = None
+    return hook
 
 
 def _check_supported(ddp: DistributedDataParallel, parameters: dict[str, Tensor], mode: str) -> None:

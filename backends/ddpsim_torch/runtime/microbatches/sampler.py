@@ -13,7 +13,7 @@ from ddpsim.costs.microbatch_split import split_microbatches
 from ddpsim.data.checks import check_count
 from ddpsim.errors import InputError
 from ddpsim_torch.comm.executors import resolved_group
-from ddpsim_torch.runtime.microbatch_loop import MAX_KEY
+from ddpsim_torch.runtime.microbatches.loop import MAX_KEY
 
 
 class MicrobatchSampler(Sampler[list[int]]):

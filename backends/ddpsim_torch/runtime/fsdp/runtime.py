@@ -5,9 +5,10 @@ strategy: the optimizer moves over to the sharded parameters with its state, `no
 as under DDP, and in deterministic mode the reduce-scatter is the fixed-order one.
 """
 
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -26,65 +27,108 @@ from ddpsim_torch.base.module_hooks import eager
 from ddpsim_torch.base.torch_internals import uncompiled
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.executors import backend_name, resolved_group
-from ddpsim_torch.runtime.replicas import broadcast, replicated_tensors, used_anywhere, wait
+from ddpsim_torch.runtime.base import HookInto, Layout, LayoutVerdict, Runtime
+from ddpsim_torch.runtime.norms import norm_of_shares, scale
+from ddpsim_torch.runtime.replicas import broadcast, check_shardable, replicated_tensors, used_anywhere, wait
 
-_RUN = "ddpsim_fsdp"
 
+class FsdpRuntime(Runtime[FsdpSettings]):
+    shards_optimizer = True
+    is_reversible = False
 
-class FsdpRun:
-    """What clipping and checkpoints need to know of a model that `prepare` has sharded."""
+    @classmethod
+    def holds(cls, model: nn.Module, optimizer: optim.Optimizer) -> bool:
+        return any(isinstance(module, FSDPModule) for module in model.modules())
 
-    def __init__(self, model: nn.Module, communicator: Communicator, mesh: DeviceMesh, deterministic: bool) -> None:
-        self.communicator, self.deterministic = communicator, deterministic
-        self.shard_communicator = Communicator(mesh.get_group(mesh.ndim - 1), communicator.device, background=False)
+    def check(self, optimizer: optim.Optimizer) -> object:
+        return (
+            self.settings,
+            check_shardable(self.model, optimizer),
+            checked_fsdp(self.model, optimizer, self.settings, self.group),
+        )
+
+    def start(self, optimizer: optim.Optimizer) -> nn.Module:
+        """A model on the meta device stays there."""
+        model, settings, group = self.model, self.settings, self.group
+        device = _device_for(model, group)
+        communicator = Communicator(group, device, background=False)
+        broadcast([tensor for _, tensor in replicated_tensors(model) if not tensor.is_meta], communicator)
+        mesh = _mesh(group, device, settings.shard_size or group.size())
+        computed, reduced = (name and getattr(torch, name) for name in (settings.param_dtype, settings.reduce_dtype))
+        policy = MixedPrecisionPolicy(param_dtype=computed, reduce_dtype=reduced)
+        names = {parameter: name for name, parameter in model.named_parameters()}
+
+        units = []
+        for unit in _units(model, settings):
+            members = [model.get_submodule(name) for name in unit.modules]
+            reshards = settings.reshard_after_forward
+            reshards = unit.reshard_after_forward if reshards is None else reshards
+            fully_shard(members, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
+            units.append(cast(FSDPModule, members[0]))
+        fully_shard(model, mesh=mesh, mp_policy=policy)
+        for index, sharded in enumerate(units):
+            if settings.forward_prefetch:
+                sharded.set_modules_to_forward_prefetch(units[index + 1 :][: settings.forward_prefetch])
+            if settings.backward_prefetch > 1:
+                sharded.set_modules_to_backward_prefetch(units[:index][::-1][: settings.backward_prefetch])
+
+        self.communicator = communicator
+        self.shard_communicator = Communicator(mesh.get_group(mesh.ndim - 1), device, background=False)
         """Among the ranks that share one copy of the model."""
-        self.parameters = list(model.parameters())
-        """The sharded ones. While a unit is gathered, the model lists others."""
+        self.parameters = {name: model.get_parameter(name) for name in self.parameters}
+        self.shards = list(model.parameters())
+        """While a unit is gathered, the model lists others."""
         self.units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        for sharded in self.units if settings.deterministic else ():
+            sharded.set_custom_reduce_scatter(cast(Any, _FixedOrderReduceScatter(communicator)))
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        _move_optimizer(optimizer, {parameter: model.get_parameter(name) for parameter, name in names.items()})
+        if hasattr(model, "set_reduce_scatter_unused_params"):
+            _UnusedParameters(model, optimizer, self)
+        optimizer.register_step_pre_hook(lambda *_: _reshard(self.units))
+        vars(model)["no_sync"] = partial(_no_sync, model)
+        return model
 
+    def release(self) -> None:
+        vars(self.model).clear()
+        vars(self).clear()
+        gc.collect()  # FSDP's modules refer to themselves
 
-def fsdp_run_of(model: nn.Module) -> FsdpRun | None:
-    return vars(model).get(_RUN) or vars(uncompiled(model)).get(_RUN)
+    def no_sync(self) -> AbstractContextManager[object]:
+        """Every microbatch reduces, as the plan assumes: whole gradients would take the memory that FSDP saves."""
+        return nullcontext()
 
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        shares = [(each, each.grad.to_local().view(-1)) for each in self.shards if isinstance(each.grad, DTensor)]
+        norm = norm_of_shares(shares, self.shard_communicator, self.settings.deterministic)
+        return scale([gradient for _, gradient in shares], norm, self.shards, max_norm)
 
-def shard_fully(
-    model: nn.Module, optimizer: optim.Optimizer, settings: FsdpSettings, group: dist.ProcessGroup | None
-) -> nn.Module:
-    """All ranks call this, once `checked_fsdp` has passed on all. A model on the meta device stays there."""
-    group = resolved_group(group)
-    device = _device_for(model, group)
-    communicator = Communicator(group, device, background=False)
-    broadcast([tensor for _, tensor in replicated_tensors(model) if not tensor.is_meta], communicator)
-    mesh = _mesh(group, device, settings.shard_size or group.size())
-    computed, reduced = (name and getattr(torch, name) for name in (settings.param_dtype, settings.reduce_dtype))
-    policy = MixedPrecisionPolicy(param_dtype=computed, reduce_dtype=reduced)
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    @contextmanager
+    def hooking(self, hook_into: HookInto) -> Iterator[None]:
+        """Autograd sees the gathered parameters, which a module holds only from its unit's forward on."""
+        waiting = dict(self.parameters)
 
-    units = []
-    for unit in _units(model, settings):
-        members = [model.get_submodule(name) for name in unit.modules]
-        reshards = settings.reshard_after_forward
-        reshards = unit.reshard_after_forward if reshards is None else reshards
-        fully_shard(members, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
-        units.append(cast(FSDPModule, members[0]))
-    fully_shard(model, mesh=mesh, mp_policy=policy)
-    for index, sharded in enumerate(units):
-        if settings.forward_prefetch:
-            sharded.set_modules_to_forward_prefetch(units[index + 1 :][: settings.forward_prefetch])
-        if settings.backward_prefetch > 1:
-            sharded.set_modules_to_backward_prefetch(units[:index][::-1][: settings.backward_prefetch])
+        def hook_gathered(unit: nn.Module, inputs: object) -> None:
+            for name, sharded in list(waiting.items()):
+                if (gathered := self.model.get_parameter(name)) is not sharded:
+                    hook_into(name, gathered, hooks)
+                    del waiting[name]
 
-    run = FsdpRun(model, communicator, mesh, settings.deterministic)
-    for sharded in run.units if settings.deterministic else ():
-        sharded.set_custom_reduce_scatter(cast(Any, _FixedOrderReduceScatter(communicator)))
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
-    _move_optimizer(optimizer, {parameter: model.get_parameter(name) for parameter, name in names.items()})
-    if hasattr(model, "set_reduce_scatter_unused_params"):
-        _UnusedParameters(model, optimizer, run)
-    optimizer.register_step_pre_hook(lambda *_: _reshard(run.units))
-    vars(model).update({_RUN: run, "no_sync": partial(_no_sync, model)})
-    return model
+        with ExitStack() as hooks:
+            for unit in self.units:
+                hooks.enter_context(cast(nn.Module, unit).register_forward_pre_hook(eager(hook_gathered)))
+            yield
+
+    def whole_gradient(self, name: str) -> Tensor | None:
+        gradient = self.parameters[name].grad
+        return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
+
+    def whole_weight(self, name: str) -> Tensor:
+        return cast(DTensor, self.parameters[name].detach()).full_tensor()
+
+    def compare_layout(self, launched: Layout) -> LayoutVerdict:
+        return LayoutVerdict(not_checked="FSDP2 does not report its collectives")
 
 
 def checked_fsdp(
@@ -242,10 +286,10 @@ class _UnusedParameters:
     ranks agree on those before each update, and take their zeros away again.
     """
 
-    def __init__(self, model: Any, optimizer: optim.Optimizer, run: FsdpRun) -> None:
+    def __init__(self, model: Any, optimizer: optim.Optimizer, run: FsdpRuntime) -> None:
         self._run = run
         self._used: set[int] = set()
-        self._trained = [parameter for parameter in run.parameters if parameter.requires_grad]
+        self._trained = [parameter for parameter in run.shards if parameter.requires_grad]
         self._unwatched = {
             parameter: (module, name)
             for module in model.modules()

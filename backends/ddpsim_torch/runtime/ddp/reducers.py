@@ -11,7 +11,7 @@ from torch.futures import Future
 from ddpsim_torch.comm.communicator import Callback, Communicator
 from ddpsim_torch.comm.executors import executor_for, runs_on_streams
 from ddpsim_torch.comm.sums.eager import as_real, sum_tree
-from ddpsim_torch.runtime.accumulation import Accumulation, BucketLayout
+from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout
 
 
 @dataclass(kw_only=True)

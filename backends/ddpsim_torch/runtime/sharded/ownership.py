@@ -12,11 +12,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
+from ddpsim_torch.base.parameters import in_memory_order, memory_order
 from ddpsim_torch.comm.sums.eager import as_real
-
-ALIGNMENT_ELEMENTS = 64
-"""Tensors start at multiples of this, and are cut only there. Any other cut would move elements between the vector
-loop of an optimizer's kernel and its scalar remainder, which round differently."""
+from ddpsim_torch.runtime.norms import ALIGNMENT_ELEMENTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,22 +138,10 @@ def sharded_buckets(
     return buckets
 
 
-def memory_order(parameter: Tensor) -> list[int]:
-    """The dimensions from the outermost in memory to the innermost, as channels-last reorders them."""
-    by_stride = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
-    reordered = not parameter.is_contiguous() and parameter.permute(by_stride).is_contiguous()
-    return by_stride if reordered else list(range(parameter.dim()))
-
-
 def dense_strides(parameter: Tensor) -> tuple[int, ...]:
     """The parameter's own strides, unless they leave gaps."""
     dense = parameter.permute(memory_order(parameter)).is_contiguous()
     return parameter.stride() if dense else torch.empty(parameter.shape, device="meta").stride()
-
-
-def in_memory_order(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """A tensor of the parameter's shape as a vector, in the order of the parameter's memory. A view where it can be."""
-    return (tensor if parameter.is_contiguous() else tensor.permute(memory_order(parameter))).reshape(-1)
 
 
 def shaped_like(vector: Tensor, parameter: Tensor) -> Tensor:

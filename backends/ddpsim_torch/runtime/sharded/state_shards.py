@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ddpsim.errors import InputError
+from ddpsim_torch.base.parameters import memory_order
 from ddpsim_torch.base.torch_internals import PLAIN_TORCH_FUNCTION, tensor_without_memory
-from ddpsim_torch.runtime.ownership import Piece, memory_order
+from ddpsim_torch.runtime.sharded.ownership import Piece
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
 """Offsets and sizes, for each dimension."""

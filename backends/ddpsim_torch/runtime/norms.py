@@ -1,4 +1,4 @@
-"""`ddpsim.clip_grad_norm_`: one global norm, however the gradients are spread over the ranks.
+"""Clipping by one global norm, however the gradients are spread over the ranks.
 
 In deterministic mode the norm must not depend on where tensors are cut. So squares are added by a fixed tree within
 short blocks that no strategy cuts, and the blocks' sums are added exactly, as integers, which any order does alike.
@@ -11,25 +11,18 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
-from ddpsim.data.checks import check_number
-from ddpsim.errors import InputError
-from ddpsim_torch.base.torch_internals import uncompiled
+from ddpsim_torch.base.parameters import in_memory_order
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.sums.eager import as_real, summing_type
-from ddpsim_torch.runtime.ddp_hook import hook_of
-from ddpsim_torch.runtime.fsdp import FsdpRun, fsdp_run_of
-from ddpsim_torch.runtime.gradient_guard import ShardedGradient
-from ddpsim_torch.runtime.ownership import ALIGNMENT_ELEMENTS, in_memory_order
 from ddpsim_torch.runtime.replicas import naming_a_lost_rank
-from ddpsim_torch.runtime.sharded import ShardedStep
-from ddpsim_torch.runtime.sharded_module import ShardedDataParallel
 
 Share = tuple[Tensor, Tensor]
 """A parameter, and this rank's part of its gradient as a vector."""
 
+ALIGNMENT_ELEMENTS = 64
+"""Sharded tensors are cut only at multiples of this. Any other cut would also move elements between the vector
+loop of an optimizer's kernel and its scalar remainder, which round differently."""
 _BATCH_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
 """Enough to make few calls, and little enough to need little memory."""
 _EXPONENTS = 2048
@@ -38,54 +31,19 @@ _LANES = {"cpu": 1, "cuda": 64}
 """Copies of the counters, so that a GPU's atomic additions seldom meet."""
 
 
-def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
-    """Scales the gradients so that their 2-norm is at most `max_norm`, and returns the norm that they had.
-
-    All ranks call it, between backward and `optimizer.step()`, with what `prepare` or `wrap` returned. The formula is
-    that of `torch.nn.utils.clip_grad_norm_`. In deterministic mode the bits depend on neither plan, strategy nor world
-    size.
-    """
-    if not isinstance(module, nn.Module):
-        raise InputError(f"module is a {type(module).__name__}; give the module that prepare returned, not parameters")
-    max_norm = float(max_norm) if isinstance(max_norm, Tensor) else max_norm
-    check_number("max_norm", max_norm, high=math.inf)
-    with torch.no_grad():
-        if run := fsdp_run_of(module):
-            return _clip_fsdp(run, max_norm)
-        module = uncompiled(module)
-        if isinstance(module, ShardedDataParallel):
-            return _clip_sharded(module.step, max_norm)
-        parameters = [parameter for parameter in module.parameters() if parameter.grad is not None]
-        if any(isinstance(parameter.grad, ShardedGradient) for parameter in parameters):
-            raise InputError("this model is part of a prepared module; give the module that prepare returned")
-        hook = hook_of(module) if isinstance(module, DistributedDataParallel) else None
-        if hook is None or not hook.deterministic or not parameters:
-            return nn.utils.clip_grad_norm_(parameters, max_norm)
-        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        shares = [(each, in_memory_order(gradient, each)) for each, gradient in zip(parameters, gradients, strict=True)]
-        return _scale(gradients, exact_norm(shares, parameters[0].device, None), list(hook.names), max_norm)
+def clip_whole_gradients(parameters: Sequence[Tensor], max_norm: float, *, exact: bool) -> Tensor:
+    """For gradients that are the same on every rank."""
+    pairs = [(each, gradient) for each in parameters if (gradient := each.grad) is not None]
+    if not exact or not pairs:
+        return nn.utils.clip_grad_norm_(parameters, max_norm)
+    norm = exact_norm([(each, in_memory_order(gradient, each)) for each, gradient in pairs], pairs[0][0].device, None)
+    return scale(
+        [gradient for _, gradient in pairs], norm, [each for each in parameters if each.requires_grad], max_norm
+    )
 
 
-def _clip_sharded(step: ShardedStep, max_norm: float) -> Tensor:
-    step.check_reduced("clip_grad_norm_")
-    if not step.deterministic and all(each.grad is step.placeholders.get(each, False) for each in step.parameters):
-        shards = [bucket.gradient_shard for bucket in step.buckets]  # the link is idle meanwhile, so make few calls
-        return _scale(shards, _quick_norm(shards, step.immediate), shards, max_norm)
-    pieces = (piece for bucket in step.buckets for piece in bucket.pieces)
-    shares = [(piece.parameter, gradient) for piece in pieces if (gradient := step.own_gradient(piece)) is not None]
-    norm = _norm(shares, step.immediate, step.deterministic)
-    gradients = (parameter.grad for parameter in step.parameters)
-    held = [each.piece if isinstance(each, ShardedGradient) else each for each in gradients if each is not None]
-    return _scale(held, norm, step.parameters, max_norm)
-
-
-def _clip_fsdp(run: FsdpRun, max_norm: float) -> Tensor:
-    shares = [(each, each.grad.to_local().view(-1)) for each in run.parameters if isinstance(each.grad, DTensor)]
-    norm = _norm(shares, run.shard_communicator, run.deterministic)
-    return _scale([gradient for _, gradient in shares], norm, run.parameters, max_norm)
-
-
-def _scale(gradients: list[Tensor], norm: Tensor, parameters: Sequence[Tensor], max_norm: float) -> Tensor:
+def scale(gradients: list[Tensor], norm: Tensor, parameters: Sequence[Tensor], max_norm: float) -> Tensor:
+    """Clips the gradients by the norm, and returns it in a dtype that all ranks derive from the parameters."""
     is_double = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
     norm = norm if is_double else norm.float()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
@@ -95,13 +53,14 @@ def _scale(gradients: list[Tensor], norm: Tensor, parameters: Sequence[Tensor], 
     return norm
 
 
-def _norm(shares: Sequence[Share], communicator: Communicator, deterministic: bool) -> Tensor:
+def norm_of_shares(shares: Sequence[Share], communicator: Communicator, deterministic: bool) -> Tensor:
+    """The norm of gradients of which each element is on one of the communicator's ranks."""
     if deterministic:
         return exact_norm(shares, communicator.device, communicator.group)
-    return _quick_norm([gradient for _, gradient in shares], communicator)
+    return quick_norm([gradient for _, gradient in shares], communicator)
 
 
-def _quick_norm(gradients: Sequence[Tensor], communicator: Communicator) -> Tensor:
+def quick_norm(gradients: Sequence[Tensor], communicator: Communicator) -> Tensor:
     by_type = defaultdict(list)
     for gradient in gradients:
         by_type[as_real(gradient).dtype].append(as_real(gradient))

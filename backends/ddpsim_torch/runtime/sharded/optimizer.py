@@ -6,7 +6,6 @@ whole tensor is the parameter itself, and a cut one is a vector over the same me
 state of those pieces and nothing else.
 """
 
-import copy
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +17,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, optim
-from torch.distributed.tensor import DTensor
 
 from ddpsim.errors import InputError
 from ddpsim_torch.base.groups import from_all_ranks
@@ -27,15 +25,11 @@ from ddpsim_torch.base.torch_internals import (
     note_step_for_schedulers,
     step_without_hooks,
 )
-from ddpsim_torch.runtime.ownership import Piece, ShardedBucket, shaped_like
-from ddpsim_torch.runtime.sharded import ShardedStep
-from ddpsim_torch.runtime.state_shards import OwnedElsewhere, StateShard, refuse_as_whole
-
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Rprop, optim.Adagrad, optim.Adadelta, optim.ASGD),
-)
-"""Their tensors can be cut. A subclass may do anything, so it gets whole tensors."""
+from ddpsim_torch.base.training_state import is_elementwise
+from ddpsim_torch.runtime.checkpoints import on_cpu
+from ddpsim_torch.runtime.sharded.ownership import Piece, ShardedBucket, shaped_like
+from ddpsim_torch.runtime.sharded.state_shards import OwnedElsewhere, StateShard, refuse_as_whole
+from ddpsim_torch.runtime.sharded.step import ShardedStep
 
 PART_ENDS = (1 / 32, 1 / 4)
 """An elementwise optimizer works in three parts, cut at these shares of the bytes. One part's gathers hide the next."""
@@ -218,24 +212,6 @@ class ShardedOptimizer:
 
     def _listed(self) -> list[Tensor]:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-
-
-def is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """The attribute is how the optimizer of a replayed workload says so."""
-    return type(optimizer) in _ELEMENTWISE or bool(getattr(optimizer, "ddpsim_elementwise", False))
-
-
-def on_cpu(value: Any) -> Any:
-    """A copy that later steps leave alone. All ranks gather a DTensor together."""
-    if isinstance(value, DTensor):
-        value = value.full_tensor()
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    if type(value) in (list, tuple):
-        return type(value)(on_cpu(each) for each in value)
-    if type(value) is dict:
-        return {key: on_cpu(each) for key, each in value.items()}
-    return copy.deepcopy(value)
 
 
 def _in_parts(buckets: Sequence[ShardedBucket]) -> list[Sequence[ShardedBucket]]:

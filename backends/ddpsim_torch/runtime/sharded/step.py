@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,13 +28,13 @@ from ddpsim_torch.base.devices import Stamp, clock_for
 from ddpsim_torch.base.torch_internals import in_backward, names_ignored_by_ddp
 from ddpsim_torch.comm import executors
 from ddpsim_torch.comm.communicator import Communicator
-from ddpsim_torch.runtime.accumulation import Accumulation, BucketLayout, Segment
-from ddpsim_torch.runtime.backward_pass import BackwardPass
-from ddpsim_torch.runtime.ddp_hook import ObservedBucket
-from ddpsim_torch.runtime.gradient_guard import ShardedGradient
-from ddpsim_torch.runtime.ownership import Piece, ShardedBucket, real_vector, shaped_like
+from ddpsim_torch.runtime.base import ObservedBucket, ObservedStep
+from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout, Segment
 from ddpsim_torch.runtime.replicas import broadcast, used_anywhere, wait
-from ddpsim_torch.runtime.weight_guard import Gather, guard_entries, is_unguardable, scripted_parameters
+from ddpsim_torch.runtime.sharded.backward_pass import BackwardPass
+from ddpsim_torch.runtime.sharded.gradient_guard import ShardedGradient
+from ddpsim_torch.runtime.sharded.ownership import Piece, ShardedBucket, real_vector, shaped_like
+from ddpsim_torch.runtime.sharded.weight_guard import Gather, guard_entries, is_unguardable, scripted_parameters
 
 MAX_BYTES_IN_FLIGHT = 1024 * MIB
 """Backward waits for the link rather than hold more gradients than this, unless they are only two buckets."""
@@ -42,14 +42,6 @@ MAX_BYTES_IN_FLIGHT = 1024 * MIB
 _COMPRESSED = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 live_steps: "weakref.WeakSet[ShardedStep]" = weakref.WeakSet()
-
-
-@dataclass
-class ObservedStep:
-    reductions: list[ObservedBucket] = field(default_factory=list)
-    gathers: list[ObservedBucket] = field(default_factory=list)
-    waits: list[tuple[Stamp, Stamp]] = field(default_factory=list)
-    """Before and after each wait for one of those gathers."""
 
 
 @dataclass(kw_only=True)
@@ -260,10 +252,6 @@ class ShardedStep:
 
     def bucket_layouts(self) -> Sequence[BucketLayout]:
         return self._layouts
-
-    def clear_gradients(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
 
     # 4. The gathers
 

@@ -1,0 +1,1 @@
+"""Gradient accumulation whose bits do not depend on the number of ranks."""
