@@ -116,22 +116,29 @@ def _figure(plan: Plan, cap_mb: float | None) -> Figure:
 @cache
 def _live_figure_class() -> Any:
     """Made on first use, since its base class exists only with the `widgets` extra."""
+    from ipywidgets import Label
     from traitlets import Unicode
 
     class LiveFigure(FigureWidget):  # type: ignore[misc]
-        """A FigureWidget that sends the browser its whole figure each time.
+        """A FigureWidget whose front end reads Plotly and the whole figure from two plain widgets that are not shown.
 
-        Plotly's own front end applies changes one by one, and loses those that arrive while its 5 MB are still
-        loading. On a busy machine that includes the first data, and the axes then stay empty for good.
+        anywidget drops every later message to a widget whose module took two seconds to load, and Plotly's own front
+        end loses changes that arrive while it loads. On a busy machine both happen, but not to a `Label`.
         """
 
-        _esm = render("widget.js", plotly_js=get_plotlyjs())
-        _json = Unicode().tag(sync=True)
+        _esm = render("widget.js")
+        _plotly_id, _figure_id = Unicode().tag(sync=True), Unicode().tag(sync=True)
+
+        def __init__(self) -> None:
+            # Before the widget opens, so that the browser gets the ids with its first message.
+            self._plotly, self._figure = Label(get_plotlyjs()), Label()
+            self._plotly_id, self._figure_id = self._plotly.model_id, self._figure.model_id
+            super().__init__()
 
         def become(self, figure: Figure) -> None:
             with self.hold_sync():
                 self.data, self.layout = (), figure.layout
                 self.add_traces(figure.data)
-                self._json = figure.to_json()
+            self._figure.value = figure.to_json()
 
     return LiveFigure

@@ -190,7 +190,7 @@ def test_a_report_whose_scripts_are_blocked_says_how_to_trust_it(page, report):
     page.frame_locator("iframe").get_by_text("Trust HTML").wait_for()
 
 
-def test_sliders_redraw_the_timeline_in_a_busy_jupyterlab(page, jupyterlab, tmp_path):
+def test_sliders_redraw_the_timeline_in_a_busy_jupyterlab_also_after_a_reload(page, jupyterlab, tmp_path):
     import nbformat
 
     setup = f"import ddpsim, view_samples as samples\nworkload = samples.workload(name={NAME!r}, first={NAME!r})"
@@ -198,6 +198,8 @@ def test_sliders_redraw_the_timeline_in_a_busy_jupyterlab(page, jupyterlab, tmp_
     cells.append(nbformat.v4.new_code_cell("workload"))
     kernel = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / "sliders.ipynb")
+    # anywidget's two seconds for loading a module run out at once, as they do now and then on a busy machine.
+    page.add_init_script("{const at = AbortSignal.timeout; AbortSignal.timeout = ms => at(ms == 2e3 ? 0 : ms)}")
     page.goto(jupyterlab.format("sliders.ipynb"))
     page.get_by_text("| Idle").wait_for()
     page.get_by_role("menuitem", name="Run", exact=True).click()
@@ -220,10 +222,16 @@ def test_sliders_redraw_the_timeline_in_a_busy_jupyterlab(page, jupyterlab, tmp_
     with busy_browser(page):
         page.get_by_text("Run All Cells", exact=True).click()
         wait_until_drawn(cluster, 10)
+        drag_to_end("Bucket cap", "left")
+        wait_until_drawn(cluster, 0.1)
+        with page.expect_response(lambda response: response.request.method == "PUT" and ".ipynb" in response.url):
+            page.keyboard.press("Control+s")
+        page.reload()
+        wait_until_drawn(cluster, 0.1)
+        drag_to_end("Bucket cap", "right")
+        wait_until_drawn(cluster, 300)
     assert NAME in hover_over_first_bucket(page, page.locator(".js-plotly-plot"))
     assert page.locator("div.ddpsim h3").last.text_content().startswith(f"Workload {NAME}")
-    drag_to_end("Bucket cap", "right")
-    wait_until_drawn(cluster, 300)
     drag_to_end("World size", "right")
     wait_until_drawn(cluster.resized(64), 300)
     drag_to_end("Bandwidth", "left")
