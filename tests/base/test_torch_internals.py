@@ -185,12 +185,9 @@ def test_each_way_to_compile_is_seen():
     assert not internals.is_compiled_function(torch.compiler.disable(two_layers))
 
 
-def test_dynamo_says_whether_it_cuts_graphs():
+def test_dynamo_is_loaded_on_demand():
     internals.load_dynamo()
     assert internals.dynamo_is_loaded()
-    assert internals.compile_cuts_graphs_for_ddp()
-    with torch._dynamo.config.patch(optimize_ddp=False):
-        assert not internals.compile_cuts_graphs_for_ddp()
 
 
 def test_ignored_names_are_read_back():

@@ -245,33 +245,6 @@ def test_exchanges_are_noted_once_and_taken_out_of_the_compute(fake_time):
     ]
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_what_torch_compile_does_under_ddp(one_rank, cluster, whole):
-    def step(module):
-        return module(torch.ones(2, 512)).sum()
-
-    torch.compiler.reset()
-    blocks = [nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)) for _ in range(2)]
-    if whole:
-        model = torch.compile(nn.Sequential(*blocks), backend="aot_eager")
-    else:
-        model = nn.Sequential(*(torch.compile(block, backend="aot_eager") for block in blocks))
-    workload = ddpsim.profile(model, step, steps=1)
-    assert workload.compiled == ("whole" if whole else "parts")
-    assert set(names(workload)) == dict(model.named_parameters()).keys()
-    assert "can be promised" in workload.notes[0]
-
-    torch.compiler.reset()
-    with pytest.raises(Exception, match="First bucket"):
-        real_buckets(model, step, bucket_cap_mb=0.5)
-    with torch._dynamo.config.patch(optimize_ddp=False):
-        torch.compiler.reset()
-        assert predicted_buckets(workload, cluster, bucket_cap_mb=0.5) == real_buckets(model, step, bucket_cap_mb=0.5)
-        uncut = ddpsim.profile(model, step, steps=1)
-    assert uncut.compiled is None
-    assert "promised" not in uncut.notes[0]
-
-
 def sparse_lookup(module):
     return nn.functional.embedding(torch.tensor([1]), module.weight, sparse=True).sum()
 

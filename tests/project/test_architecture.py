@@ -27,7 +27,6 @@ LATE_IMPORTS = {
     "Timeline": ("save_trace",),
     "Displayed": ("figure", "__str__", "__rich__", "_repr_html_"),
 }
-TORCH_INTERNALS = "ddpsim_torch.base.torch_internals"
 # Underscored, but documented by Python or by torch.
 DOCUMENTED = ("_replace", "_asdict", "_fields", "_make", "_exit", "_current_frames", "_getframe", "_foreach_")
 
@@ -115,9 +114,10 @@ def private_names_in(tree):
     return sorted(name for name in names - own if name[:1] == "_" and not name.startswith(("__", *DOCUMENTED)))
 
 
-def test_private_torch_names_stand_in_one_module():
+def test_private_torch_names_stand_in_the_internals_modules():
     backend = {name: tree for name, tree in modules().items() if name.startswith("ddpsim_torch.")}
-    assert private_names_in(backend.pop(TORCH_INTERNALS))
+    for internals in [name for name in backend if ".base." in name and name.endswith("_internals")]:
+        assert private_names_in(backend.pop(internals))
     assert {module: names for module, tree in backend.items() if (names := private_names_in(tree))} == {}
 
 

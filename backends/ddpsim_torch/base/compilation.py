@@ -1,34 +1,46 @@
-"""Whether `torch.compile` is in play, and what that does to a plan."""
+"""Whether `torch.compile` is in play, and the names that it gives a model's parts."""
 
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from torch import nn
 
-from ddpsim_torch.base.torch_internals import compile_cuts_graphs_for_ddp, is_compiled, is_compiled_function
+from ddpsim.data.plan import Plan
+from ddpsim_torch.base.torch_internals import is_compiled, is_compiled_function, without_compile_prefix
 
-_BURSTS = "{} compiled, so gradients arrive in one burst for each graph."
-_CUT_UNDER_DDP = (
-    "When torch.compile compiles under DDP, it cuts graphs at 1 MiB and then at the largest cap, and fails if that "
-    "cap is below 1 MiB. The cuts change the ready order, so neither the buckets nor the step time can be promised. "
-    "For an exact plan, compile each layer on its own and set torch._dynamo.config.optimize_ddp = False. To train in "
-    "this process with the cuts, call torch.compiler.reset() first, or DDP reuses the uncut graphs."
-)
+MaybePlan = TypeVar("MaybePlan", Plan, Plan | None)
 
 
-class Compilation(NamedTuple):
-    cut: Literal["whole", "parts"] | None
-    """How much of the model is compiled, if DDP will cut its graphs."""
-    notes: tuple[str, ...]
-    """Empty if nothing is compiled."""
+def has_compiled_parts(model: nn.Module, step: object = None) -> bool:
+    return is_compiled_function(step) or any(map(is_compiled, model.modules()))
 
 
-def compilation_of(model: nn.Module, step: object = None) -> Compilation:
-    parts = [module for module in model.modules() if is_compiled(module)]
-    count = len(list(model.parameters()))
-    whole = is_compiled_function(step) or any(len(list(part.parameters())) == count for part in parts)
-    if not whole and not parts:
-        return Compilation(None, ())
-    note = _BURSTS.format("The whole model is" if whole else "Parts of the model are")
-    if not compile_cuts_graphs_for_ddp():
-        return Compilation(None, (note,))
-    return Compilation("whole" if whole else "parts", (f"{note} {_CUT_UNDER_DDP}",))
+def named_as_in(model: nn.Module, plan: MaybePlan) -> MaybePlan:
+    """The plan with this model's names, which differ by `_orig_mod.` if only one of the two was compiled."""
+    if not isinstance(plan, Plan) or not isinstance(model, nn.Module):  # the caller refuses those
+        return plan
+    # The innermost module comes last and wins, so that a name always leads past `torch.compile`'s wrapper.
+    named = (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
+    names = {without_compile_prefix(name): name for name, _ in named}
+
+    def own(name: str) -> str:
+        return names.get(without_compile_prefix(name), name)
+
+    def renamed(record: Any, field: str) -> Any:
+        value = getattr(record, field)
+        return replace(record, **{field: own(value) if isinstance(value, str) else tuple(map(own, value))})
+
+    workload, settings = plan.workload, plan.settings
+    if workload.detail != "names" or all(own(each.name) == each.name for each in workload.gradients):
+        return plan
+    modules = {own(each.name): renamed(each, "name") for each in workload.modules if without_compile_prefix(each.name)}
+    workload = replace(
+        workload,
+        gradients=tuple(renamed(renamed(each, "name"), "aliases") for each in workload.gradients),
+        frozen=tuple(renamed(each, "name") for each in workload.frozen),
+        modules=tuple(modules.values()),
+    )
+    if units := getattr(settings, "units", None):
+        settings = replace(settings, **{"units": tuple(renamed(unit, "modules") for unit in units)})
+    buckets, gathers = (tuple(renamed(each, "params") for each in side) for side in (plan.buckets, plan.gathers))
+    return replace(plan, workload=workload, settings=settings, buckets=buckets, gathers=gathers)

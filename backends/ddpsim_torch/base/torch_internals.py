@@ -91,7 +91,7 @@ def before_the_backend(
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return around(lambda: operator.redispatch(keys.remove(key), *args, **kwargs), args)
 
-    library.impl(operator, kernel, key.name, with_keyset=True)
+    library.impl(operator, torch.compiler.disable(kernel) if dynamo_is_loaded() else kernel, key.name, with_keyset=True)
 
 
 def changes_or_views_an_input(operator: Any) -> bool:
@@ -188,11 +188,6 @@ def dynamo_is_loaded() -> bool:
 
 def load_dynamo() -> None:
     importlib.import_module("torch._dynamo")
-
-
-def compile_cuts_graphs_for_ddp() -> bool:
-    load_dynamo()
-    return bool(torch._dynamo.utils.get_optimize_ddp_mode() == "ddp_optimizer")
 
 
 # DistributedDataParallel and process groups

@@ -10,13 +10,13 @@ from torch.optim import Optimizer
 from ddpsim.data.checks import check_count
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
-from ddpsim_torch.base.compilation import compilation_of
 from ddpsim_torch.base.devices import device_of
 from ddpsim_torch.base.job import Job, Step, checked_loss, run_step
 from ddpsim_torch.base.live_ddp import hidden_from_ddp
 from ddpsim_torch.base.progress import report_progress
 from ddpsim_torch.base.training_state import clear_gradients, optimized_tensors, preserved, trained_tensors
 from ddpsim_torch.measure.anatomy import optimizer_state, state_tensors
+from ddpsim_torch.measure.compiled_graphs import CompiledGraphs
 from ddpsim_torch.measure.stopwatch import StampedStep, Stopwatch, TwoClocks, step_clock
 from ddpsim_torch.measure.summary import summarize
 from ddpsim_torch.measure.survey import Survey
@@ -50,8 +50,9 @@ def profile(
     stopwatch = Stopwatch(model, step_clock(device_of(model)))
     runner, total = StepRunner(job, stopwatch), WARM_UP_STEPS + steps
     survey = Survey(model, [parameter for _, parameter in stopwatch.parameters])
-    stamped = []
+    graphs, stamped = CompiledGraphs(model, stopwatch, survey), []
     with preserved(model, optimizer), hidden_from_ddp(model), stopwatch.attached(), ExitStack() as landmarks:
+        landmarks.enter_context(graphs.attached())
         for done in range(total):
             report_progress("Profiling", done, total)
             if done == WARM_UP_STEPS:
@@ -60,7 +61,7 @@ def profile(
             stopwatch.holds_device = isinstance(stopwatch.clock, TwoClocks) and done > WARM_UP_STEPS and done % 2 == 1
             stamped.append(runner.run(survey if done == WARM_UP_STEPS - 1 else None))
         stopwatch.clock.synchronize()
-        workload = runner.workload(stamped[WARM_UP_STEPS:], survey)
+        workload = graphs.described(runner.workload(stamped[WARM_UP_STEPS:], survey))
     report_progress("Profiling", total, total)
     return replace(workload, source=f"median of {steps} profiled step(s)")
 
@@ -111,7 +112,7 @@ class StepRunner:
     def workload(self, stamped: list[StampedStep], survey: Survey) -> Workload:
         """While the optimizer still has the state of these steps."""
         model, optimizer = self._job.model, self._job.optimizer
-        workload = summarize(model, self._stopwatch, stamped, survey, compilation_of(model, self._job.step))
+        workload = summarize(model, self._stopwatch, stamped, survey)
         notes = [*workload.notes, *[OPTIMIZER_COMMUNICATES] * self._optimizer_communicates]
         if optimizer is not None and set(model.parameters()).isdisjoint(optimized_tensors(optimizer)):
             notes.append(

@@ -17,7 +17,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
-from ddpsim_torch.base.compilation import compilation_of
 from ddpsim_torch.base.devices import Stamp, device_of
 from ddpsim_torch.base.job import check_model, is_under_ddp
 from ddpsim_torch.base.live_ddp import hidden_from_ddp
@@ -32,6 +31,7 @@ from ddpsim_torch.base.torch_internals import (
 )
 from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.measure.anatomy import optimizer_state
+from ddpsim_torch.measure.compiled_graphs import CompiledGraphs
 from ddpsim_torch.measure.ddp_work import keywords_of, without_ddps_work
 from ddpsim_torch.measure.profiler import OPTIMIZER_COMMUNICATES, WARM_UP_STEPS
 from ddpsim_torch.measure.stopwatch import StampedStep, Stopwatch, step_clock
@@ -79,7 +79,7 @@ class Recorder:
     """
 
     def __init__(self, model: nn.Module, on_step: Callable[[int], None] | None = None) -> None:
-        self._outermost, self._on_step = model, on_step
+        self._on_step = on_step
         self._ddp: Any = uncompiled(model) if is_under_ddp(model) else None
         self._model: nn.Module = model if self._ddp is None else self._ddp.get_submodule("module")
         check_model(self._model)
@@ -139,10 +139,10 @@ class Recorder:
             self._stopwatch,
             [steps[place] for place in kept],
             self._survey,
-            compilation_of(self._outermost),
             saw_backward=False,
             others=[step for place, step in enumerate(steps) if place >= warm_up and place not in kept],
         )
+        workload = self._graphs.described(workload)
         notes = [*workload.notes, *self._notes]
         if len(self._trainable_sets) > 1 and any(gradient.intermittent for gradient in workload.gradients):
             notes.append(_TAKE_TURNS)
@@ -184,7 +184,8 @@ class Recorder:
         """Where the work on the finished gradients began: unscaling, clipping, and then the optimizer."""
         self._optimizer_start: Stamp = None
         self._survey = Survey(self._model, [parameter for _, parameter in self._stopwatch.parameters])
-        for context in (self._stopwatch.attached(), self._landmarks, self._surveying):
+        self._graphs = CompiledGraphs(self._model, self._stopwatch, self._survey)
+        for context in (self._stopwatch.attached(), self._graphs.attached(), self._landmarks, self._surveying):
             self._hooks.enter_context(context)
         self._hooks.callback(self._stop_seeing_operators)
         self._surveying.callback(self._survey.finish)

@@ -15,7 +15,6 @@ from ddpsim.data.gpus import gpu_spec_of
 from ddpsim.data.model import GpuSpec
 from ddpsim.data.workload import Exchange, Gradient, Workload
 from ddpsim.errors import InputError
-from ddpsim_torch.base.compilation import Compilation
 from ddpsim_torch.base.devices import device_name
 from ddpsim_torch.base.parameters import buffer_sizes_of, ddp_buffers
 from ddpsim_torch.base.torch_internals import uncompiled
@@ -39,7 +38,6 @@ def summarize(
     stopwatch: Stopwatch,
     stamped: Sequence[StampedStep],
     survey: Survey,
-    compilation: Compilation,
     *,
     saw_backward: bool = True,
     others: Sequence[StampedStep] = (),
@@ -87,10 +85,9 @@ def summarize(
         device=device_name(clock.device),
         gpu=_gpu_spec(clock.device) if clock.device.type == "cuda" else None,
         torch_version=str(torch.__version__),
-        compiled=compilation.cut,
         origin="profile",
         ddp_kwargs=ddp_kwargs,
-        notes=(*_notes(stopwatch.gradients, lasts, intermittent), *advice, *compilation.notes),
+        notes=(*_notes(stopwatch.gradients, lasts, intermittent), *advice),
     )
 
 

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddpsim_torch.base.compilation import compilation_of
+from ddpsim_torch.base.compilation import has_compiled_parts
+from ddpsim_torch.base.dynamo_internals import is_inside_compiled_call
 from ddpsim_torch.base.module_hooks import EagerOnlyHook, eager, is_scripted, tensors_in
 from ddpsim_torch.base.torch_internals import WatchingMode, in_backward
 from ddpsim_torch.measure.stopwatch import on_gradient
@@ -84,7 +85,8 @@ class Survey(WatchingMode):
                 if (storage := self._storage_of(parameter)) is not None:
                     self._readers[id(storage)].append(index)
                 stack.enter_context(on_gradient(parameter, partial(self._on_arrival, index)))
-            if not compilation_of(model).notes:  # hooks that come and go would make it compile again
+            # Hooks that come and go would make it compile again.
+            if not has_compiled_parts(model) and not is_inside_compiled_call():
                 for module in filterfalse(is_scripted, listed_modules(model).values()):
                     before, after = partial(self._before_module, module), partial(self._after_module, module)
                     stack.enter_context(module.register_forward_pre_hook(EagerOnlyHook(module, before)))
@@ -118,6 +120,15 @@ class Survey(WatchingMode):
         self.reached_from_output = {index for index, each in enumerate(self._parameters) if id(each) in leaves}
         has_loss = any(tensor.numel() == 1 for tensor in outputs)
         self.output_bytes = 0 if has_loss else sum(tensor.numel() * tensor.element_size() for tensor in outputs)
+
+    def see_compiled_code(self, weights: Iterable[torch.Tensor]) -> int | None:
+        """It needs its weights as it starts. Returns that position, or None if no forward is being surveyed."""
+        if self.turn is not None or not self._attached_s or not torch.is_grad_enabled():
+            return None
+        position = self._advance()
+        for weight in weights:
+            self.first_reads |= dict.fromkeys(self._readers.pop(id(self._storage_of(weight)), ()), position)
+        return position
 
     def begin_backward(self) -> None:
         self.turn, self._forward_s = self._advance(), time.perf_counter() - self._attached_s

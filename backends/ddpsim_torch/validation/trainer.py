@@ -20,7 +20,7 @@ from ddpsim.data.settings import Settings
 from ddpsim.data.timeline import SpanKind
 from ddpsim.errors import InputError
 from ddpsim.strategies.ddp import DdpSettings
-from ddpsim_torch.base.compilation import compilation_of
+from ddpsim_torch.base.compilation import has_compiled_parts
 from ddpsim_torch.base.devices import Stamp, clock_for, device_of
 from ddpsim_torch.base.groups import from_all_ranks, mean_over_ranks
 from ddpsim_torch.base.job import Job, checked_loss, run_step
@@ -42,7 +42,7 @@ class Trainer:
         self.job, self._plan = job, plan
         self.device = device_of(job.model)
         self.clock = clock_for(self.device)
-        self.compiled = bool(compilation_of(job.model, job.step).notes)
+        self.compiled = has_compiled_parts(job.model, job.step)
         self._tensors = trained_tensors(job.model, job.optimizer)
         self._optimizer = job.optimizer
         """That of the runtime that is running."""

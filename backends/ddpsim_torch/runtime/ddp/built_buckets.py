@@ -10,6 +10,7 @@ from ddpsim.data.workload import Gradient, Workload
 from ddpsim.errors import warn
 from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.units import format_bytes
+from ddpsim_torch.base.dynamo_internals import never_compiled
 from ddpsim_torch.base.parameters import gradients_of
 from ddpsim_torch.base.torch_internals import first_bucket_sizes, rebuilt_bucket_indices
 
@@ -51,6 +52,7 @@ class LayoutCheck:
         self._workload, self._settings = workload, settings
         self._handle = ddp.register_forward_hook(self)
 
+    @never_compiled
     def __call__(self, ddp: Any, inputs: object, output: object) -> None:
         if (built := built_buckets(ddp)) is None:
             return
@@ -58,7 +60,7 @@ class LayoutCheck:
         if difference := layout_difference(built, self._workload, self._settings):
             warn(
                 f"{difference}. Training goes on, perhaps more slowly than predicted. Gradients may come in another "
-                "order than when profiled (autocast, torch.compile), or DDP_SET_LAST_BUCKET_CAP may be set; "
+                "order than when profiled (as under autocast), or DDP_SET_LAST_BUCKET_CAP may be set; "
                 "profile the step that you train with and plan again."
             )
 
