@@ -156,6 +156,8 @@ class Plan(Displayed):
             )
         if self.deterministic:
             warn("these keywords only set the buckets; deterministic reduction needs ddpsim.wrap(model, plan)")
+        if self.workload.compiled == "whole":
+            warn("these keywords only set the buckets; cutting the compiled graph there needs ddpsim.wrap(model, plan)")
         if "compression" in self.settings.keywords:
             warn("these keywords only set the buckets; compression needs a comm hook or ddpsim.wrap(model, plan)")
         return keywords

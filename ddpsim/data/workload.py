@@ -227,7 +227,7 @@ class Workload(Displayed):
     gpu: GpuSpec | None = None
     torch_version: str | None = None
     compiled: Literal["whole", "parts"] | None = None
-    """How much of the model ran under `torch.compile`, if DDP will cut its graphs at the caps."""
+    """How much of the model ran under `torch.compile`, unless cutting its graphs was turned off."""
     param_dtype: Literal["bfloat16", "float16"] | None = None
     """The weights' dtype in forward and backward, where only master copies have the gradients' own."""
     origin: Literal["profile", "trace", "estimate"] | None = None

@@ -237,6 +237,7 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
             device_extra_s=extras_s[0],
             host_extra_s=extras_s[1],
             cuts_s=cuts_s,
+            is_one_graph=self.runs_one_graph,
         )
 
     def reduction_price(self, kind: CollectiveKind, *, own: bool) -> Price:
@@ -260,6 +261,11 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
         """Each gradient's bytes in this dtype, or with None, in its own."""
         sizes = self.workload.columns.sizes_bytes
         return sizes * [cast_ratio(dtype, gradient.dtype) for gradient in self.workload.gradients] if dtype else sizes
+
+    @property
+    def runs_one_graph(self) -> bool:
+        """Whether forward and backward are one compiled graph each, inside which nothing can be sent or awaited."""
+        return False
 
     def collectives(
         self, kind: CollectiveRole, price: Price, sizes_bytes: ArrayLike, issue_s: float = 0.0

@@ -75,6 +75,11 @@ class BucketStrategy(Strategy[_BucketSettings, Layout]):
         return True
 
     @property
+    def runs_one_graph(self) -> bool:
+        """A cut can change a compiled graph's rounding, so deterministic mode makes none."""
+        return self.settings.deterministic and self.workload.compiled == "whole"
+
+    @property
     def fixed_caps(self) -> Keywords | None:
         """The caps of the plan, where there is nothing to search."""
         return None

@@ -141,7 +141,7 @@ class DdpSettings(BucketSettings):
 
     def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
         """Stock PyTorch where that can do it. Caps are printed in full, as rounding would move them."""
-        if self.regroups(workload):
+        if self.regroups(workload) or workload.compiled == "whole":  # only `wrap` cuts a graph at the buckets
             return f"ddpsim.wrap(model, plan)  {WHERE_THE_PLAN_IS}"
         if self.needs_hook(workload):
             return f"ddpsim.wrap(model{spelled_keywords(self.run_keywords)})"

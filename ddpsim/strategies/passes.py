@@ -40,12 +40,15 @@ class Pass:
         device_extra_s: ArrayLike = 0.0,
         host_extra_s: ArrayLike = 0.0,
         cuts_s: Sequence[float] = (),
+        is_one_graph: bool = False,
     ) -> None:
         self.kind: SpanKind = kind
         self._gradients, count = workload.gradients, len(workload.gradients)
         columns = workload.columns
         total_s = workload.forward_s if kind == "forward" else max(workload.backward_s, float(columns.ready_s.max()))
         gradients_s = columns.needed_s if kind == "forward" else columns.ready_s
+        if is_one_graph:
+            gradients_s = np.full(count, 0.0 if kind == "forward" else total_s)
         others_s = np.minimum([*(seconds for seconds, _ in exchanges), *cuts_s, total_s], total_s)
         at_s = np.concatenate([[0.0], gradients_s, others_s])
         # Unused gradients come first among equals, since they are marked ready before the first real one is.

@@ -197,6 +197,16 @@ def test_compiled_layers_get_a_largest_cap_that_torch_compile_accepts(torch_vers
     assert (compiled.step_s == pytest.approx(free.step_s)) == (torch_version == "2.13")
 
 
+
+def test_a_wholly_compiled_model_overlaps_unless_deterministic_mode_leaves_it_uncut():
+    workload, cluster = random_workload(30, compiled="whole"), textbook(2e-3, 3e-9)
+    plan = ddpsim.plan(workload, cluster)
+    assert plan.step_s == pytest.approx(ddpsim.plan(replace(workload, compiled=None), cluster).step_s, rel=0.01)
+    assert plan.code().startswith("ddpsim.wrap(model, plan)")
+    uncut = ddpsim.plan(workload, cluster, deterministic=True)
+    assert plan.buckets[0].ready_s < workload.forward_s + workload.backward_s <= uncut.buckets[0].ready_s + 1e-9
+
+
 @pytest.mark.parametrize("cluster_name", ["a100-efa", "h200-roce"])
 def test_the_best_single_cap_of_a_large_model_holds_against_a_dense_grid(cluster_name):
     workload, cluster = ddpsim.Workload.preset("resnet50"), ddpsim.Cluster.preset(cluster_name)
