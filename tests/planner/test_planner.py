@@ -197,7 +197,6 @@ def test_compiled_layers_get_a_largest_cap_that_torch_compile_accepts(torch_vers
     assert (compiled.step_s == pytest.approx(free.step_s)) == (torch_version == "2.13")
 
 
-
 def test_a_wholly_compiled_model_overlaps_unless_deterministic_mode_leaves_it_uncut():
     workload, cluster = random_workload(30, compiled="whole"), textbook(2e-3, 3e-9)
     plan = ddpsim.plan(workload, cluster)

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ddpsim
 from ddpsim_torch.base import dynamo_internals
 from ddpsim_torch.runtime import graph_cuts
-from ddpsim_torch.runtime.built_buckets import built_buckets
+from ddpsim_torch.runtime.ddp.built_buckets import built_buckets
 
 WIDTH, LAYERS = 16, 4
 KIB = 1 / 1024

@@ -12,6 +12,7 @@ from ddpsim.data.plan import Plan
 from ddpsim.data.settings import Bucketing, Compression
 from ddpsim.errors import InputError
 from ddpsim.strategies import parse_settings
+from ddpsim_torch.base.compilation import named_as_in
 from ddpsim_torch.base.devices import on_device_of
 from ddpsim_torch.base.groups import from_rank, group_in, placement_in, require_group
 from ddpsim_torch.base.parameters import gradients_of
@@ -54,7 +55,7 @@ def prepare(
         >>> module(batch).sum().backward()
         >>> optimizer.step()
     """
-    placement = placement_in(keywords)
+    plan, placement = named_as_in(model, plan), placement_in(keywords)
 
     def checked() -> tuple[AnyRuntime, object]:
         _check_unprepared(model, optimizer)

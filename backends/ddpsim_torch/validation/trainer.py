@@ -20,7 +20,7 @@ from ddpsim.data.settings import Settings
 from ddpsim.data.timeline import SpanKind
 from ddpsim.errors import InputError
 from ddpsim.strategies.ddp import DdpSettings
-from ddpsim_torch.base.compilation import has_compiled_parts
+from ddpsim_torch.base.compilation import has_compiled_parts, named_as_in
 from ddpsim_torch.base.devices import Stamp, clock_for, device_of
 from ddpsim_torch.base.groups import from_all_ranks, mean_over_ranks
 from ddpsim_torch.base.job import Job, checked_loss, run_step
@@ -39,7 +39,7 @@ class Trainer:
     """All ranks make one together, and call each method together."""
 
     def __init__(self, job: Job, plan: Plan) -> None:
-        self.job, self._plan = job, plan
+        self.job, self._plan = job, named_as_in(job.model, plan)
         self.device = device_of(job.model)
         self.clock = clock_for(self.device)
         self.compiled = has_compiled_parts(job.model, job.step)

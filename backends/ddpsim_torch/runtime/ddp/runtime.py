@@ -19,6 +19,7 @@ from ddpsim.data.settings import Compression
 from ddpsim.errors import InputError
 from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.units import MIB
+from ddpsim_torch.base.compilation import named_as_in
 from ddpsim_torch.base.devices import clock_for, device_of, on_device_of
 from ddpsim_torch.base.groups import group_in, placement_in
 from ddpsim_torch.base.parameters import gradients_of
@@ -26,6 +27,7 @@ from ddpsim_torch.base.torch_internals import GradBucket, remove_ddp_hooks
 from ddpsim_torch.runtime.base import Layout, LayoutVerdict, ObservedBucket, ObservedStep, Runtime, agreed
 from ddpsim_torch.runtime.ddp.built_buckets import LayoutCheck, built_buckets, layout_difference
 from ddpsim_torch.runtime.ddp.hook import Hook, registered_hook
+from ddpsim_torch.runtime.graph_cuts import GraphCuts, cut_graphs_for
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout
 
 Constructor = Callable[[dict[str, Any]], DistributedDataParallel]
@@ -38,6 +40,7 @@ class DdpRuntime(Runtime[DdpSettings]):
     copies_gradients_back = runs_microbatches = True
     hook: Hook | None = None
     """Only deterministic mode and fine-grained buckets need one."""
+    _cuts: GraphCuts | None = None
 
     def check(self, optimizer: Optimizer | None) -> object:
         """Caps that differ between ranks would abort the process inside DDP."""
@@ -65,6 +68,8 @@ class DdpRuntime(Runtime[DdpSettings]):
             ddp.register_comm_hook((ddp.process_group, settings.compression), backend_all_reduce)
         if self.plan is not None and groups is None and self.purpose == "training":
             LayoutCheck(ddp, self.plan.workload, settings)
+        if not self._is_stock_rival():
+            self._cuts = cut_graphs_for(ddp, self.plan, settings)
         self.reports_starts = settings.deterministic
         self.settling_steps = 2 if settings.static_graph else 1
         self.warm_up_steps = _CUDA_STATISTICS_STEPS if ddp.device_type == "cuda" else self.settling_steps + 1
@@ -74,6 +79,8 @@ class DdpRuntime(Runtime[DdpSettings]):
         remove_ddp_hooks(self.module)
         vars(self.module).clear()
         self.hook = None
+        if self._cuts is not None:
+            self._cuts.release()
 
     @property
     def backward_count(self) -> int:
@@ -107,6 +114,13 @@ class DdpRuntime(Runtime[DdpSettings]):
         if not built or self.plan is None:
             return LayoutVerdict(not_checked="DDP did not report its buckets")
         return LayoutVerdict(layout_difference(built, self.plan.workload, self.settings))
+
+    def _is_stock_rival(self) -> bool:
+        """`validate` times other caps as a script would run them, with DDP's own cuts of a compiled graph."""
+        if self.plan is None or self.purpose == "training" or self.settings.deterministic:
+            return False
+        planned, caps_bytes = self.plan.settings, self.settings.caps_bytes
+        return max(caps_bytes) >= MIB and not (isinstance(planned, DdpSettings) and planned.caps_bytes == caps_bytes)
 
     def _regrouped_buckets(self) -> Layout | None:
         """The buckets for a hook to build, where DDP's keywords cannot."""
@@ -145,7 +159,7 @@ def wrap_by(
 
 def agreed_runtime(model: nn.Module, plan: Plan | None, keywords: dict[str, Any]) -> DdpRuntime:
     """With the plan's settings under the caller's, once every rank has found that they fit and are the same."""
-    placement = placement_in(keywords)
+    plan, placement = named_as_in(model, plan), placement_in(keywords)
 
     def checked() -> tuple[DdpRuntime, object]:
         if not isinstance(model, nn.Module) or isinstance(model, DistributedDataParallel):
