@@ -24,6 +24,7 @@ from ddpsim_torch.measure.estimation import estimator
 from ddpsim_torch.measure.estimation.emulation import EmulatedGpu
 from ddpsim_torch.measure.estimation.kernels import Kernel
 from ddpsim_torch.measure.estimation.roofline import Roofline
+from ddpsim_torch.measure.survey import Survey
 
 CANDIDATES = {
     "python_s": [2e-6, 4e-6, 6e-6, 8e-6, 10e-6],
@@ -71,14 +72,14 @@ def published_steps() -> Iterator[Step]:
 
     emulate, seen = estimator.emulate, []
 
-    def keeping_kernels(job: Job, emulated: EmulatedGpu) -> Workload:
+    def keeping_kernels(job: Job, emulated: EmulatedGpu, make_survey: type[Survey]) -> tuple[Workload, Survey]:
         updates: list[int] = []
         if job.optimizer is not None:
             job.optimizer.register_step_pre_hook(lambda *_: updates.append(len(emulated.kernels)))
-        workload = emulate(job, emulated)
+        result = emulate(job, emulated, make_survey)
         first, last = updates or [len(emulated.kernels)] * 2
         seen[:] = Launches(emulated.kernels[:first]), Launches(emulated.kernels[last:])
-        return workload
+        return result
 
     for source in published.SOURCES:
         for job in source["jobs"] if source["gpu_is_known"] else ():

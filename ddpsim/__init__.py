@@ -26,12 +26,14 @@ if TYPE_CHECKING:
     from ddpsim_torch.base.job import Job
     from ddpsim_torch.measure.autotuner import autotune
     from ddpsim_torch.measure.calibration.calibrator import calibrate
+    from ddpsim_torch.measure.estimation.config_estimator import estimate_config
     from ddpsim_torch.measure.estimation.estimator import estimate
     from ddpsim_torch.measure.profiler import profile
     from ddpsim_torch.measure.recorder import record
     from ddpsim_torch.runtime.api import clip_grad_norm_, full_state, prepare, wrap
     from ddpsim_torch.runtime.microbatches.loop import microbatches
     from ddpsim_torch.runtime.microbatches.sampler import MicrobatchSampler
+    from ddpsim_torch.runtime.recipes import apply_recipe
     from ddpsim_torch.validation.validator import validate
 
 __version__ = "0.1.0"
@@ -48,10 +50,12 @@ __all__ = [
     "Validation",
     "Workload",
     "advise",
+    "apply_recipe",
     "autotune",
     "calibrate",
     "clip_grad_norm_",
     "estimate",
+    "estimate_config",
     "explore",
     "full_state",
     "microbatches",
@@ -69,10 +73,12 @@ _LOADED_ON_USE = {
     "Job": "ddpsim_torch.base.job",
     "MicrobatchSampler": "ddpsim_torch.runtime.microbatches.sampler",
     "advise": "ddpsim.planner.advisor",
+    "apply_recipe": "ddpsim_torch.runtime.recipes",
     "autotune": "ddpsim_torch.measure.autotuner",
     "calibrate": "ddpsim_torch.measure.calibration.calibrator",
     "clip_grad_norm_": "ddpsim_torch.runtime.api",
     "estimate": "ddpsim_torch.measure.estimation.estimator",
+    "estimate_config": "ddpsim_torch.measure.estimation.config_estimator",
     "explore": "ddpsim.views.explorer",
     "full_state": "ddpsim_torch.runtime.api",
     "microbatches": "ddpsim_torch.runtime.microbatches.loop",

@@ -5,7 +5,7 @@ A file wins over a preset of the same name.
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +39,20 @@ class Reader:
     precision: opt.Precision = None
     lora_rank: opt.LoraRank = None
     checkpointing: opt.Checkpointing = False
+    checkpoint_share: opt.CheckpointShare = None
+    checkpoint_ops: opt.CheckpointOps = False
+    compile: opt.Compile = False
+    fused_norm: opt.FusedNorm = False
+    chunked_loss: opt.ChunkedLoss = False
+    lora_targets: opt.LoraTargets = None
+    optimizer: opt.Optimizer = None
+    max_grad_norm: opt.MaxGradNorm = None
 
     def names_model(self, name: str) -> bool:
         """A name on the hub without an owner looks like a misspelt preset, so it takes one of the model's flags."""
         if is_model_config(name) or looks_like_hub_name(name):
             return True
-        flags = [f"--{key.replace('_', '-')}" for key in self._model_keywords()]
+        flags = [f"--{key.replace('_', '-')}" for key in self._model_flags()]
         if flags and (os.path.exists(name) or name in WORKLOAD_PRESETS or name in CLUSTER_PRESETS):
             raise InputError(
                 f"{flags[0]} is for a Hugging Face model, and {name} is not one; leave the flag out, or give a "
@@ -52,14 +60,31 @@ class Reader:
             )
         return bool(flags) and not name.endswith(".json")
 
-    def estimate_model(self, name: str, usual_gpu: str | None = None) -> Workload:
-        from ddpsim_torch.measure.estimation.hugging_face import estimate_config
+    def estimate_model(self, name: str, **defaults: Any) -> Workload:
+        from ddpsim_torch.measure.estimation.config_estimator import estimate_config
 
-        keywords: dict[str, Any] = {"gpu": usual_gpu, **self._model_keywords()}
-        return estimate_config(name, **keywords)
+        return estimate_config(name, **(defaults | self.model_keywords()))
 
-    def _model_keywords(self) -> dict[str, Any]:
-        given = {key: getattr(self, key) for key in ("gpu", "batch", "seq", "precision", "lora_rank", "checkpointing")}
+    def model_keywords(self) -> dict[str, Any]:
+        """Those of `estimate_config` that were given."""
+        keywords = self._model_flags()
+        ways = [keywords.pop(key) for key in ("checkpointing", "checkpoint_share", "checkpoint_ops") if key in keywords]
+        if len(ways) > 1:
+            raise InputError("give only one of --checkpointing, --checkpoint-share and --checkpoint-ops")
+        if ways:
+            keywords["checkpointing"] = "ops" if self.checkpoint_ops else ways[0]
+        if self.lora_targets is not None:
+            keywords["lora_targets"] = self.lora_targets.replace(",", " ").split()
+        if (norm := self.max_grad_norm) is not None:
+            try:
+                keywords["max_grad_norm"] = None if norm.lower() == "none" else float(norm)
+            except ValueError:
+                raise InputError(f"--max-grad-norm is {norm!r}; give a number, or none not to clip") from None
+        return keywords
+
+    def _model_flags(self) -> dict[str, Any]:
+        names = [each.name for each in fields(Reader)]
+        given = {name: getattr(self, name) for name in names[names.index("gpu") :]}
         return {key: value for key, value in given.items() if value is not None and value is not False}
 
     def read_any(self, name: str) -> Workload | Cluster | Plan:
@@ -109,16 +134,23 @@ class Inputs(Reader):
             self.sizes_from,
         ]
 
-    def read(self) -> tuple[Workload, Cluster]:
+    def read(self, setup: opt.Setup | None = None) -> tuple[Workload, Cluster]:
+        """A model is priced with the 16-bit weights that `setup` gives it, unless its precision is given."""
         if not self.names_model(self.workload):
             workload = self.read_workload(self.workload)
             return workload, self._resized(
                 self.read_cluster(self.cluster) if self.cluster else traced_cluster(workload)
             )
+        cluster = self.cluster_for_model()  # first, since an estimate takes seconds
+        defaults = {"gpu": cluster.device} if gpu_called(cluster.device) else {}
+        if setup is not None and setup.keywords().get("param_dtype") == "bfloat16":
+            defaults["precision"] = "bf16-master"
+        return self.estimate_model(self.workload, **defaults), cluster
+
+    def cluster_for_model(self) -> Cluster:
         if not self.cluster:
             raise InputError(f"{self.workload} is a model; name a cluster after it, such as a100-infiniband")
-        cluster = self._resized(self.read_cluster(self.cluster))  # first, since an estimate takes seconds
-        return self.estimate_model(self.workload, cluster.device if gpu_called(cluster.device) else None), cluster
+        return self._resized(self.read_cluster(self.cluster))
 
     def _resized(self, cluster: Cluster) -> Cluster:
         return cluster if self.world_size is None else cluster.resized(self.world_size)

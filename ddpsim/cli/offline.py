@@ -39,7 +39,7 @@ def advise(
     """Which strategy to use, whether it fits, how fast it will be, and what else would help."""
     check_outputs(output, inputs=inputs.paths)
     memory_bytes, keywords = opt.size_bytes("--memory", memory), setup.keywords()
-    workload, cluster = inputs.read()
+    workload, cluster = inputs.read(setup)
     keywords = with_traced_buckets(workload, keywords) | {"torch_version": torch_version}
     advice = advisor.advise(*what_if.applied(workload, cluster), memory_bytes=memory_bytes, **keywords)
     if output and advice.best:
@@ -61,7 +61,7 @@ def plan(
 ) -> None:
     """Find the best buckets, and compare them with DDP's default."""
     check_outputs(output, inputs=inputs.paths)
-    workload, cluster = inputs.read()
+    workload, cluster = inputs.read(setup)
     keywords = with_traced_buckets(workload, setup.keywords(strategy))
     result = ddpsim.plan(*what_if.applied(workload, cluster), torch_version=torch_version, **keywords)
     if output:
@@ -95,7 +95,7 @@ def simulate(
         keywords["bucket_cap_mb"] = bucket_cap_mb
     check_outputs(trace, inputs=[*inputs.paths, plan_file])
     timeline = ddpsim.simulate(
-        *what_if.applied(*inputs.read()),
+        *what_if.applied(*inputs.read(setup)),
         Plan.load(plan_file) if plan_file else None,
         jitter=jitter,
         slow_ranks=opt.slow_ranks(slow_rank),
@@ -127,7 +127,7 @@ def sweep(
         "bandwidths": opt.numbers("--bandwidths", bandwidths, float),
         "latencies": opt.numbers("--latencies", latencies, float),
     }
-    workload, cluster = inputs.read()
+    workload, cluster = inputs.read(setup)
     rows = ddpsim.sweep(
         workload, cluster, **{name: each for name, each in axes.items() if each}, **setup.keywords(strategy)
     )
@@ -153,7 +153,7 @@ def report(
     from ddpsim.views.report import write_report  # Plotly is slow to load, and no other command here needs it
 
     check_outputs(output, inputs=inputs.paths)
-    workload, cluster = inputs.read()
+    workload, cluster = inputs.read(setup)
     keywords = with_traced_buckets(workload, setup.keywords(strategy))
     result = ddpsim.plan(workload, cluster, torch_version=torch_version, **keywords)
     write_report(result, output)

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from typer import Argument, Option
 
 from ddpsim.data import settings
+from ddpsim.data.recipe import OPTIMIZERS, PRECISIONS
 from ddpsim.errors import InputError
-from ddpsim.formats.model_configs import PRECISIONS
 from ddpsim.strategies import STRATEGIES
 from ddpsim.strategies.ddp import DdpSettings, checked_ddp_kwargs
 
@@ -64,6 +64,22 @@ Precision = Annotated[
 ]
 LoraRank = Annotated[int | None, _flag("--lora-rank", "For a MODEL", "Train LoRA adapters of this rank.", "R")]
 Checkpointing = Annotated[bool, _flag("--checkpointing", "For a MODEL", "Recompute activations in backward.")]
+CheckpointShare = Annotated[
+    float | None, _flag("--checkpoint-share", "For a MODEL", "Checkpoint this share of the layers, or 0.", "SHARE")
+]
+CheckpointOps = Annotated[
+    bool, _flag("--checkpoint-ops", "For a MODEL", "Keep attention and every second matmul, and recompute the rest.")
+]
+Compile = Annotated[bool, _flag("--compile", "For a MODEL", "Each layer and the loss run under torch.compile.")]
+FusedNorm = Annotated[bool, _flag("--fused-norm", "For a MODEL", "Each norm is one kernel.")]
+ChunkedLoss = Annotated[bool, _flag("--chunked-loss", "For a MODEL", "The logits are never held whole.")]
+LoraTargets = Annotated[
+    str | None, _flag("--lora-targets", "For a MODEL", "The modules to adapt, such as q_proj,v_proj.", "NAMES")
+]
+Optimizer = Annotated[str | None, _flag("--optimizer", "For a MODEL", f"{' or '.join(OPTIMIZERS)}.", "NAME")]
+MaxGradNorm = Annotated[
+    str | None, _flag("--max-grad-norm", "For a MODEL", "The norm to clip to, or none; 1 by default.", "NORM")
+]
 
 Ddp = Annotated[list[str] | None, _flag("--ddp", "Settings", "One of DDP's keywords. Repeat it for more.", "KEY=VALUE")]
 Set = Annotated[

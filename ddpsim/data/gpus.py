@@ -28,6 +28,8 @@ class Gpu:
     """How much of the nominal 16-bit rate the best matrix product reaches, mostly for want of power."""
     float32_share: float = 0.75
     """The same for the float32 rate."""
+    attention_flops_per_s: float | None = None
+    """The best that PyTorch's fused attention reaches in 16 bits, where that is not FlashAttention-2's on NVIDIA."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -40,6 +42,8 @@ class Gpu:
         for dtype, rate in self.flops_per_s.items():
             check_choice("a type in the GPU's flops_per_s", dtype, RATE_TYPES)
             check_number(f"the GPU's flops_per_s for {dtype}", rate, low=1e10, high=1e18, unit=" of operations")
+        if self.attention_flops_per_s is not None:
+            check_number("the GPU's attention_flops_per_s", self.attention_flops_per_s, low=1e10, high=1e18)
         check_count("the GPU's multiprocessors", self.multiprocessors, low=1, high=2**20)
         for name in ("tensor_core_share", "float32_share"):
             check_number(f"the GPU's {name}", getattr(self, name), low=0.01, high=1)
@@ -54,7 +58,13 @@ class Gpu:
 
 
 def _gpu(
-    name: str, gibibytes: int, terabytes_per_s: float, count: int, teraflops: tuple[float, ...], *shares: float
+    name: str,
+    gibibytes: int,
+    terabytes_per_s: float,
+    count: int,
+    teraflops: tuple[float, ...],
+    *shares: float,
+    attention: float | None = None,
 ) -> Gpu:
     rates = {dtype: rate * 1e12 for dtype, rate in zip(RATE_TYPES, teraflops, strict=True) if rate}
     return Gpu(
@@ -63,13 +73,15 @@ def _gpu(
         memory_bytes_per_s=terabytes_per_s * 1e12,
         multiprocessors=count,
         flops_per_s=rates,
+        attention_flops_per_s=attention,
         **dict(zip(("tensor_core_share", "float32_share"), shares, strict=False)),
     )
 
 
 # The tensor cores' shares are the best bfloat16 products in Stas Bekman's Machine Learning Engineering ("Maximum
 # Achievable Matmul FLOPS"). Those of the V100 and the RTX 4090, and the float32 shares, are from a public table of
-# torch benchmarks by zzc0208 and others. Where none is given, the default is assumed.
+# torch benchmarks by zzc0208 and others. Where none is given, the default is assumed. PyTorch's attention on
+# the MI300X is a Triton kernel, which is assumed to be as fast as FlashAttention-2 on an H100.
 GPUS = {
     "V100": _gpu("V100 SXM2", 32, 0.9, 80, (7.8, 15.7, 0, 125, 0), 0.68, 0.83),
     "V100-16GB": _gpu("V100 SXM2 16 GB", 16, 0.9, 80, (7.8, 15.7, 0, 125, 0), 0.68, 0.83),
@@ -82,7 +94,7 @@ GPUS = {
     "L40S": _gpu("L40S", 45, 0.864, 142, (1.4, 91.6, 183, 362, 362)),  # error correction takes 3 of its 48 GB
     "RTX-4090": _gpu("RTX 4090", 24, 1.008, 128, (1.3, 82.6, 82.6, 165.2, 165.2), 0.99, 0.66),
     "RTX-PRO-6000": _gpu("RTX PRO 6000", 96, 1.792, 188, (1.97, 126, 251.9, 503.8, 503.8)),
-    "MI300X": _gpu("MI300X", 192, 5.3, 304, (163.4, 163.4, 653.7, 1307.4, 1307.4), 0.51),
+    "MI300X": _gpu("MI300X", 192, 5.3, 304, (163.4, 163.4, 653.7, 1307.4, 1307.4), 0.51, attention=335e12),
 }
 # Words of a driver's names that do not tell one of these from another.
 _FILLER = re.compile(r"NVIDIA|TESLA|GEFORCE|AMD|INSTINCT|BLACKWELL|WORKSTATION|EDITION|HBM\dE?|SXM\d?|OAM|[\W_]")

@@ -11,8 +11,6 @@ from ddpsim.formats.files import PathLike, read_text, reading
 from ddpsim.units import MIB, format_bytes
 
 CONFIG_NAME = "config.json"
-PRECISIONS = ("bf16", "fp16", "tf32", "fp32", "bf16-weights")
-"""The first two train float32 weights under autocast."""
 MAX_CONFIG_BYTES = 16 * MIB
 MAX_LAYERS = 512
 
@@ -50,10 +48,19 @@ def read_model_config(path: PathLike) -> tuple[dict[str, Any], bool]:
     with reading(file):
         if file.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"is larger than {format_bytes(MAX_CONFIG_BYTES)}; give the model's {CONFIG_NAME} alone")
-        config = read_json_object(file)
-        if not isinstance(config.get("model_type"), str):
-            raise InputError(f'has no "model_type"; give the {CONFIG_NAME} of a Transformers model, not of an adapter')
-        return _checked(config), "quantization_config" in config
+        return checked_model_config(read_json_object(file))
+
+
+def checked_model_config(config: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The same for a config that has been read."""
+    if not isinstance(config.get("model_type"), str):
+        raise InputError(f'has no "model_type"; give the {CONFIG_NAME} of a Transformers model, not of an adapter')
+    return _checked(config), _is_quantized(config)
+
+
+def _is_quantized(config: dict[str, Any]) -> bool:
+    parts = (value for value in config.values() if isinstance(value, dict))
+    return bool(config.get("quantization_config")) or any(map(_is_quantized, parts))
 
 
 def read_json_object(path: PathLike) -> dict[str, Any]:

@@ -42,6 +42,13 @@ def test_tree_leaves_flattens_containers():
     assert internals.tree_leaves({"a": [1, (2,)], "b": 3}) == [1, 2, 3]
 
 
+def test_cudas_attention_kernels_run_on_meta_tensors():
+    query = torch.empty(1, 2, 16, 8, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    flash = internals.flash_attention(query, query, query, 0.0, True)[0]
+    efficient = internals.efficient_attention(query, query, query, None, True, 0.0, True)[0]
+    assert torch.autograd.grad((flash + efficient).sum(), query)[0].shape == query.shape
+
+
 def test_a_dispatch_mode_sees_a_scalar_being_read():
     seen = []
 

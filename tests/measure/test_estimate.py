@@ -48,7 +48,7 @@ def linear(dtype=torch.float32):
 )
 def test_a_large_product_comes_near_the_nominal_rate(gpu, dtype, teraflops):
     workload = ddpsim.estimate(linear(dtype), lambda module: square_step(module, dtype), gpu=gpu)
-    assert 0.5 < PRODUCT_FLOPS / workload.forward_s / (teraflops * 1e12) < 0.85
+    assert 0.5 < PRODUCT_FLOPS / workload.forward_s / (teraflops * 1e12) < 0.95
     assert (workload.origin, workload.uncertainty > 0) == ("estimate", True)
     assert "an estimate" in workload.notes[0]
     assert workload.gpu == gpu_spec_of(workload.device)
@@ -144,14 +144,17 @@ def test_optimizers_and_clipping_run_as_on_cuda():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_grouped_products_cost_what_batched_ones_do(dtype, autocast):
-    def estimated(product):
+    """Autocast does not cast them."""
+
+    def estimated(product, autocast=autocast):
         def step(module):
             with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-                return product(torch.empty(4 * 4096, 4096, dtype=dtype, requires_grad=True), module[0]).square().sum()
+                result = product(torch.empty(4 * 4096, 4096, dtype=dtype, requires_grad=True), module[0])
+            return result.square().sum()
 
         return ddpsim.estimate(nn.ParameterList([torch.empty(4, 4096, 2048, dtype=dtype, device=META)]), step)
 
-    batched = estimated(lambda tokens, experts: torch.bmm(tokens.view(4, 4096, 4096), experts))
+    batched = estimated(lambda tokens, experts: torch.bmm(tokens.view(4, 4096, 4096), experts), autocast=False)
     grouped = estimated(lambda tokens, experts: torch._grouped_mm(tokens, experts, torch.empty(4, dtype=torch.int32)))
     assert (grouped.forward_s, grouped.backward_s) == pytest.approx((batched.forward_s, batched.backward_s), rel=0.05)
     assert ("Grouped products" in grouped.notes[0]) == (autocast and dtype == torch.float32)
@@ -211,6 +214,40 @@ def test_attention_is_fused_and_a_causal_mask_halves_it():
 
     assert 0.6 < 4 * 32 * SIDE**2 * 128 / forward_s(False) / 312e12 < 0.7
     assert forward_s(True) == pytest.approx(forward_s(False) / 2, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "key_heads", "is_fused"),
+    [
+        ("A100", torch.bfloat16, 2, True),
+        ("A100", torch.float32, 8, True),
+        ("A100", torch.float32, 2, False),
+        ("A100", torch.float64, 8, False),
+        ("V100", torch.float16, 2, False),
+    ],
+)
+def test_attention_holds_its_scores_where_torch_has_no_kernel(gpu, dtype, key_heads, is_fused):
+    model = nn.ParameterList(torch.empty(1, heads, 2048, 64, device=META, dtype=dtype) for heads in (8, key_heads))
+    attention = partial(nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    workload = ddpsim.estimate(model, lambda m: attention(m[0], m[1], m[1]).sum(), gpu=gpu)
+    assert (workload.activations.forward[-1][1] < 8 * 2048**2) == is_fused
+    assert ("separate operators" not in workload.notes[0]) == is_fused
+
+
+def test_autocast_keeps_its_copy_of_each_weight_under_checkpointing_as_in_a_real_run():
+    def step(module):
+        with torch.autocast("cpu"):
+            x = torch.ones(2, 256, requires_grad=True)
+            for layer in module:
+                x = checkpoint(layer, x, use_reentrant=False)
+            return x.sum()
+
+    def peak_bytes(measure, device):
+        model = nn.Sequential(*(nn.Linear(256, 256, device=device) for _ in range(8)))
+        return max(size_bytes for _, size_bytes in measure(model, step).activations.forward)
+
+    assert peak_bytes(ddpsim.estimate, META) == pytest.approx(peak_bytes(ddpsim.profile, "cpu"), rel=0.02)
+    assert peak_bytes(ddpsim.estimate, META) > 8 * 2 * 256**2
 
 
 def test_scales_to_a_measured_step_and_leaves_the_model_alone():

@@ -1,12 +1,14 @@
 import json
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import ddpsim
+from ddpsim import estimate_config
 from ddpsim.formats.model_configs import is_model_config, looks_like_hub_name, read_model_config
-from ddpsim_torch.measure.estimation.hugging_face import estimate_config
+from ddpsim_torch.measure.estimation import config_estimator
 
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = {"model_type": "llama", "vocab_size": 1000, "torch_dtype": "bfloat16", **SMALL}
@@ -47,6 +49,11 @@ def test_whatever_would_fetch_code_is_left_out(saved):
         (LLAMA | {"num_hidden_layers": 10**9}, {}, "num_hidden_layers is 1000000000"),
         (LLAMA, {"batch": 0}, "batch is 0"),
         (LLAMA, {"precision": "fp8"}, "precision is 'fp8'"),
+        (LLAMA, {"checkpointing": 1.5}, "checkpointing is 1.5"),
+        (LLAMA, {"checkpointing": "all"}, "checkpointing is 'all'"),
+        (LLAMA, {"lora_targets": ["q_proj"]}, "without lora_rank"),
+        (LLAMA, {"lora_rank": 4, "lora_targets": "q_proj"}, "give a list of names"),
+        (LLAMA, {"optimizer": "sgd"}, "optimizer is 'sgd'"),
         (LLAMA, {"gpu": "V100"}, "has no bfloat16"),
         (LLAMA, {}, r"pip install 'ddpsim\[transformers\]'"),
     ],
@@ -65,6 +72,8 @@ def test_refusals_that_need_no_transformers(saved, monkeypatch, config, options,
         ({"model_type": "vit"}, {}, "not a language model"),
         (LLAMA | {"hidden_size": "wide"}, {}, "cannot build this model"),
         ({"model_type": "bert", **SMALL}, {"seq": 1024}, "has 512 positions"),
+        ({"model_type": "mamba", "num_hidden_layers": 2}, {}, "only Transformers' fallback"),
+        ({"model_type": "bert", **SMALL}, {"chunked_loss": True}, "leave out chunked_loss"),
         (LLAMA, {"lora_rank": 4}, r"pip install 'ddpsim\[peft\]'"),
     ],
 )
@@ -121,3 +130,116 @@ def test_lora_trains_only_its_adapters(saved):
     assert workload.size_bytes == 4 * 2 * 2 * (2 * 4 * 256)  # layers, projections, and each one's two factors
     assert not any(gradient.unused for gradient in workload.gradients)
     assert sum(weight.size_bytes for weight in workload.frozen) == estimate_config(path).size_bytes
+
+
+@pytest.mark.slow
+def test_lora_takes_targets_and_a_mixture_of_experts():
+    pytest.importorskip("peft")
+    mixtral = {"model_type": "mixtral", "num_key_value_heads": 4, **SMALL}
+    assert estimate_config(mixtral, lora_rank=4).size_bytes == 4 * 2 * 2 * (2 * 4 * 256)
+    chosen = estimate_config(LLAMA, lora_rank=4, lora_targets=["o_proj"])
+    assert {gradient.name.split(".")[-4] for gradient in chosen.gradients} == {"o_proj"}
+    with pytest.raises(ddpsim.InputError, match=r"'out', which names no module; choose from .*o_proj"):
+        estimate_config(LLAMA, lora_rank=4, lora_targets=["o_proj", "out"])
+
+
+T5 = {"model_type": "t5", "d_model": 64, "d_ff": 64, "num_layers": 5, "vocab_size": 500, "decoder_start_token_id": 0}
+QWEN = SMALL | {"num_key_value_heads": 2, "vocab_size": 500}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def weights(config):
+    return estimate_config(config, seq=16).size_bytes // 4
+
+
+@pytest.mark.slow
+def test_the_output_layer_is_tied_as_the_config_says():
+    assert weights(T5 | {"tie_word_embeddings": False}) - weights(T5) == 500 * 64
+    outer = {"model_type": "llava_onevision", "text_config": {"model_type": "qwen2", **QWEN}, "vision_config": TOWER}
+    assert weights(outer | {"tie_word_embeddings": False}) - weights(outer | {"tie_word_embeddings": True}) == 500 * 256
+
+
+@pytest.mark.slow
+def test_the_named_class_is_estimated_or_a_note_says_otherwise():
+    encoder = estimate_config(T5 | {"architectures": ["T5EncoderModel"]}, seq=16)
+    assert encoder.name == "T5EncoderModel"
+    assert not any("decoder" in gradient.name for gradient in encoder.gradients)
+    bare = estimate_config(LLAMA | {"architectures": ["LlamaModel"]}, seq=16)
+    assert "names LlamaModel. It was estimated as LlamaForCausalLM" in bare.notes[-1]
+
+
+@pytest.mark.slow
+def test_a_multimodal_model_is_its_language_model():
+    rotary = {"rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}}
+    qwen = {"model_type": "qwen2_5_vl", "vision_config": {"depth": 1}, "tie_word_embeddings": False, **QWEN, **rotary}
+    assert weights(qwen) == weights({"model_type": "qwen2", **QWEN})
+    quantized = {"model_type": "llava", "text_config": LLAMA | {"quantization_config": {"bits": 4}}}
+    notes = " ".join(estimate_config(quantized, seq=16).notes)
+    assert "quantized weights" in notes
+    assert "Only the language model" in notes
+
+
+DEEP = LLAMA | {"num_hidden_layers": 7}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "recipe"),
+    [
+        (DEEP, {"checkpointing": True}),
+        (DEEP, {"checkpointing": 0.4, "precision": "bf16-master", "fused_norm": True}),
+        (DEEP, {"checkpointing": "ops", "compile": True, "chunked_loss": True}),
+        (DEEP | {"model_type": "gemma2", "num_key_value_heads": 2, "sliding_window": 64}, {}),
+        (T5, {"checkpointing": 0.5}),
+    ],
+)
+def test_repeating_a_traced_layer_gives_what_tracing_them_all_does(config, recipe):
+    def figures(workload):
+        activations, gradients = workload.activations, workload.gradients
+        return [
+            *(each for level in (*activations.forward, *activations.backward) for each in level),
+            *(seconds for each in gradients for seconds in (each.ready_s, each.needed_s, each.host_ready_s)),
+            *(seconds for each in workload.modules for seconds in (each.forward_s or ()) + (each.backward_s or ())),
+            activations.cast_bytes,
+        ]
+
+    repeated = estimate_config(config, batch=2, seq=256, **recipe)
+    with patch.object(config_estimator, "kind_of", id):  # no two layers are alike
+        whole = estimate_config(config, batch=2, seq=256, **recipe)
+    assert [each.name for each in repeated.gradients] == [each.name for each in whole.gradients]
+    assert figures(repeated) == pytest.approx(figures(whole), rel=1e-3)
+    assert repeated.compute_s == pytest.approx(whole.compute_s, rel=0.03)
+    assert repeated.optimizer.state_bytes == pytest.approx(whole.optimizer.state_bytes, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_what_each_part_of_a_recipe_buys():
+    def estimated(**recipe):
+        config = {"model_type": "llama", "vocab_size": 128256}
+        return estimate_config(config, seq=4096, **({"precision": "bf16-master"} | recipe))
+
+    plain, pure = estimated(), estimated(precision="bf16-weights")
+    assert (plain.param_dtype, plain.size_bytes, plain.forward_s) == ("bfloat16", 2 * pure.size_bytes, pure.forward_s)
+    assert plain.optimizer.state_bytes == pytest.approx(2 * plain.size_bytes)
+    half, by_operator, every = (estimated(checkpointing=each) for each in (0.5, "ops", True))
+    assert half.backward_s == pytest.approx((plain.backward_s + every.backward_s) / 2)
+    assert plain.backward_s < by_operator.backward_s < every.backward_s
+    assert peak_bytes(plain) > peak_bytes(half) > peak_bytes(by_operator) > peak_bytes(every)
+    fused, compiled = estimated(fused_norm=True), estimated(compile=True)
+    assert plain.forward_s > fused.forward_s > compiled.forward_s
+    assert peak_bytes(plain) > peak_bytes(fused) > peak_bytes(compiled)
+    chunked = estimated(chunked_loss=True)
+    assert peak_bytes(plain) - peak_bytes(chunked) > 1.5 * 4 * 4096 * 128256
+    assert chunked.compute_s == pytest.approx(plain.compute_s, rel=0.02)
+    assert estimated(optimizer="adamw-fused").optimizer_s < plain.optimizer_s / 2
+    assert (plain.clip_s > 0, estimated(max_grad_norm=None).clip_s) == (True, 0)
+
+
+@pytest.mark.slow
+def test_compilation_gains_more_where_more_can_fuse():
+    def gain(width):
+        config = LLAMA | {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 128}
+        eager, compiled = (estimate_config(config, batch=16, compile=each) for each in (False, True))
+        return eager.backward_s / compiled.backward_s
+
+    assert gain(512) > 1.2 * gain(8192) > 1.2

@@ -37,6 +37,9 @@ PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, makes its operations return plain tensors."""
 READ_SCALAR: Any = torch.ops.aten._local_scalar_dense.default
 """The operator behind `Tensor.item()` and `bool(tensor)`."""
+flash_attention: Any = torch.ops.aten._scaled_dot_product_flash_attention
+efficient_attention: Any = torch.ops.aten._scaled_dot_product_efficient_attention
+"""CUDA's two fused kernels behind `scaled_dot_product_attention`. Both run on meta tensors."""
 
 
 def version_of(tensor: Tensor) -> int:

@@ -107,8 +107,8 @@ def activations_of(survey: Survey, timing: Timing, *, saw_backward: bool) -> Act
     """Where only the model's forward was surveyed, the loss and backward's temporaries are allowed for."""
     turn, end = survey.turn or 0, survey.end
     counted = [each for each in survey.allocations if each.counts and each.born <= end]
-    resident_bytes = sum(each.size_bytes for each in counted if _is_resident(each, end))
-    passing = [each for each in counted if not _is_resident(each, end)]
+    resident_bytes = sum(each.size_bytes for each in counted if is_resident(each, end))
+    passing = [each for each in counted if not is_resident(each, end)]
     levels = _levels(passing, end)
     if not saw_backward:
         # An operator in backward holds the gradients of its output and of its input; the loss keeps a copy of its own.
@@ -120,14 +120,14 @@ def activations_of(survey: Survey, timing: Timing, *, saw_backward: bool) -> Act
         levels[turn + 1 :] += 2 * np.maximum.accumulate(largest[end:turn:-1])[::-1]
         levels[turn] += 3 * survey.output_bytes
     return Activations(
-        forward=_thinned(levels, [0, *sorted(survey.first_reads.values()), turn], timing.forward_s),
-        backward=_thinned(levels, [turn, *sorted(survey.arrivals.values()), end], timing.backward_s),
+        forward=thinned(levels, [0, *sorted(survey.first_reads.values()), turn], timing.forward_s),
+        backward=thinned(levels, [turn, *sorted(survey.arrivals.values()), end], timing.backward_s),
         resident_bytes=resident_bytes,
         cast_bytes=sum(each.size_bytes for each in passing if each.is_cast and each.born < turn < (each.freed or end)),
     )
 
 
-def _is_resident(allocation: Allocation, end: int) -> bool:
+def is_resident(allocation: Allocation, end: int) -> bool:
     return allocation.is_input and (allocation.freed is None or allocation.freed > end)
 
 
@@ -140,7 +140,7 @@ def _levels(allocations: Sequence[Allocation], end: int) -> np.ndarray:
     return changes.cumsum()[:-1]
 
 
-def _thinned(levels: np.ndarray, boundaries: list[int], time_s: Callable[[int], float]) -> Levels:
+def thinned(levels: np.ndarray, boundaries: list[int], time_s: Callable[[int], float]) -> Levels:
     last = len(boundaries) - 1
     kept = sorted({boundaries[place * last // MAX_STRETCHES] for place in range(MAX_STRETCHES + 1)})
     peaks = [start + int(levels[start : stop + 1].argmax()) for start, stop in pairwise(kept)]

@@ -1,33 +1,35 @@
 """Makes the meta device behave as a GPU does, and keeps the time that a GPU and its host would take.
 
-Autocast applies, attention, dropout and RMS norm are single kernels, and optimizers work on lists of tensors. That
+Autocast applies, attention, dropout and RMS norm use CUDA's kernels, and optimizers work on lists of tensors. That
 changes the operators that run, and autocast also changes the order in which gradients become ready. The hooks are in
 the dispatcher, where they also see the calls inside library layers and the recomputation of a checkpoint.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddpsim.data.gpus import Gpu
 from ddpsim_torch.base.module_hooks import tensors_in
-from ddpsim_torch.base.parameters import dtype_name
 from ddpsim_torch.base.torch_internals import (
     READ_SCALAR,
     WatchingMode,
     changes_or_views_an_input,
+    efficient_attention,
+    flash_attention,
     in_backward,
+    is_view,
     optimizing_as_on_cuda,
     temporary_kernels,
 )
-from ddpsim_torch.measure.estimation.kernels import Kernel, bytes_of, has_unknown_arithmetic, kernel_of
+from ddpsim_torch.measure.estimation.kernels import Kernel, has_unknown_arithmetic, kernel_of
 from ddpsim_torch.measure.estimation.roofline import Roofline
 
 _KEY = "AutogradMeta"
@@ -42,8 +44,13 @@ _IN_32_BITS = (
 )
 _GROUPED_PRODUCT = "_grouped_mm"
 _GROUPED_UNDER_AUTOCAST = (
-    "Grouped products, as of experts, were priced in 16 bits. Autocast leaves them in float32, many times slower, "
-    "unless the model casts their operands or holds 16-bit weights."
+    "Grouped products, as of experts, were priced in float32, since autocast does not cast them. With 16-bit weights "
+    "they are many times faster."
+)
+_ATTENTION = "scaled_dot_product_attention"
+_UNFUSED_ATTENTION = (
+    "Attention was priced as separate operators that hold all its scores. PyTorch has no fused kernel for these "
+    "inputs, as for grouped queries in float32."
 )
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _ANSWERED = "Where the step tested values, all() was taken as true, as was ==, and any(), > and < as false."
@@ -78,6 +85,8 @@ class EmulatedGpu(WatchingMode):
         self._device_s = self._host_s = 0.0
         self._answers = WeakIdKeyDictionary()
         self._outcomes: dict[Any, _Outcome] = {}
+        self._weight_casts: dict[tuple[torch.Tensor, bool], torch.Tensor] = {}
+        """Autocast keeps them until its outermost block ends, also under checkpointing."""
         self.kernels: list[tuple[Kernel, bool]] = []
         """In order, each with whether Python called it."""
         self.notes: dict[str, None] = {}
@@ -94,24 +103,23 @@ class EmulatedGpu(WatchingMode):
     def synchronize(self) -> None:
         """Nothing runs."""
 
-    def launch(self, kernel: Kernel) -> None:
-        self._advance(self._priced(kernel, None))
-
     @contextmanager
     def emulating(self) -> Iterator[None]:
         with (
             temporary_kernels("aten") as library,
             _autocast_for_any_device(),
+            patch.object(torch, "clear_autocast_cache", self._weight_casts.clear),
             optimizing_as_on_cuda(),
             patch.object(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward),  # its own refuses the meta device
             self,
         ):
             for name in (*_IN_16_BITS, *_IN_32_BITS):
                 kernel = torch.library.get_kernel(f"aten::{name}", _KEY).call_boxed
-                library.impl(name, _autocasting(kernel, narrows=name in _IN_16_BITS), _KEY, with_keyset=True)
+                library.impl(name, self._autocasting(kernel, narrows=name in _IN_16_BITS), _KEY, with_keyset=True)
+            unfused = torch.library.get_kernel(f"aten::{_ATTENTION}", _KEY).call_boxed
             replacements = {
-                "scaled_dot_product_attention": _autocasting(partial(_attention, self), narrows=True),
-                "rms_norm": partial(_rms_norm, self),
+                _ATTENTION: self._autocasting(partial(self._attention, unfused), narrows=True),
+                "rms_norm": _rms_norm,
                 "dropout": _dropout,
                 _GROUPED_PRODUCT: partial(self._grouped, torch.library.get_kernel(f"aten::{_GROUPED_PRODUCT}", _KEY)),
             }
@@ -133,7 +141,8 @@ class EmulatedGpu(WatchingMode):
             result = _run(func, args, kwargs)
         if outcome is None:
             kernel = kernel_of(func, args, kwargs, result)
-            outcome = self._outcomes[key] = self._priced(kernel, _remaker(func, args, result))
+            device_s = self._roofline.device_s(kernel, self._gpu)
+            outcome = self._outcomes[key] = _Outcome(kernel, device_s, _remaker(func, args, result))
             if has_unknown_arithmetic(func, kernel):
                 self.notes[f"{func.overloadpacket} is priced by its memory traffic alone, which may be too short."] = (
                     None
@@ -146,10 +155,52 @@ class EmulatedGpu(WatchingMode):
     def _grouped(self, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.is_autocast_enabled("cpu") and args[1].dtype == torch.float32:
             self.notes[_GROUPED_UNDER_AUTOCAST] = None
-        return _autocasting(kernel.call_boxed, narrows=True)(keys, *args, **kwargs)
+        return kernel.call_boxed(keys, *args, **kwargs)
 
-    def _priced(self, kernel: Kernel, remake: Callable[[Any], Any] | None) -> _Outcome:
-        return _Outcome(kernel, self._roofline.device_s(kernel, self._gpu), remake)
+    def _autocasting(self, kernel: Callable[..., Any], *, narrows: bool) -> Callable[..., Any]:
+        def cast(value: Any) -> Any:
+            if isinstance(value, list):
+                return [cast(item) for item in value]
+            if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
+                return value
+            if not narrows:
+                return value.float()
+            is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not is_view(value)
+            if not is_weight or not torch.is_autocast_cache_enabled():
+                return value.to(torch.get_autocast_dtype("cpu"))
+            if (key := (value, torch.is_grad_enabled())) not in self._weight_casts:
+                self._weight_casts[key] = value.to(torch.get_autocast_dtype("cpu"))
+            return self._weight_casts[key]
+
+        def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.is_autocast_enabled("cpu"):
+                return kernel(keys, *args, **kwargs)
+            args = tuple(map(cast, args[::-1]))[::-1]  # last first, as PyTorch's Linux builds do
+            torch.set_autocast_enabled("cpu", False)  # the operators inside this one are not cast again
+            try:
+                return kernel(keys, *args, **kwargs)
+            finally:
+                torch.set_autocast_enabled("cpu", True)
+
+        return call
+
+    def _attention(self, unfused: Callable[..., Any], keys: Any, *args: Any, **kwargs: Any) -> Any:
+        """Chooses among FlashAttention, the memory-efficient kernel and separate operators, as PyTorch does on CUDA."""
+        defaults: list[Any] = [None, 0.0, False]
+        query, key, value, mask, dropout, causal = [*args, *defaults[len(args) - 3 :]]
+        is_ampere_or_later, cuda = "bfloat16" in self._gpu.flops_per_s, torch.backends.cuda
+        if query.dim() == 4 and query.dtype != torch.float64:
+            fits_flash = query.element_size() == 2 and mask is None and query.shape[-1] == value.shape[-1] <= 256
+            if fits_flash and is_ampere_or_later and cuda.flash_sdp_enabled():
+                return flash_attention(query, key, value, dropout, causal)[0]
+            is_aligned = all(each.shape[-1] * each.element_size() % 16 == 0 for each in (query, value))
+            if query.shape[:2] == key.shape[:2] and is_aligned and cuda.mem_efficient_sdp_enabled():
+                if mask is not None:  # each call turns a boolean mask into one to add
+                    mask = mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
+                return efficient_attention(query, key, value, mask, True, dropout, causal)[0]
+        self.notes[_UNFUSED_ATTENTION] = None
+        with sdpa_kernel(SDPBackend.MATH):
+            return unfused(keys, *args, **kwargs)
 
     def _advance(self, outcome: _Outcome) -> None:
         from_python = not in_backward() or torch.is_grad_enabled()  # the latter in a checkpoint's recomputation
@@ -222,71 +273,10 @@ def _autocast_for_any_device() -> Iterator[None]:
         yield
 
 
-def _autocasting(kernel: Callable[..., Any], *, narrows: bool) -> Callable[..., Any]:
-    def cast(value: Any) -> Any:
-        if isinstance(value, list):
-            return [cast(item) for item in value]
-        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64:
-            return value.to(torch.get_autocast_dtype("cpu") if narrows else torch.float32)
-        return value
-
-    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_autocast_enabled("cpu"):
-            args = tuple(map(cast, args[::-1]))[::-1]  # last first, as PyTorch's Linux builds do
-        return kernel(keys, *args, **kwargs)
-
-    return call
-
-
 def _dropout(_keys: Any, tensor: torch.Tensor, share: float, train: bool) -> torch.Tensor:
     return torch.native_dropout(tensor, share, train)[0] if train and share > 0 else tensor
 
 
-def _rms_norm(gpu: EmulatedGpu, _keys: Any, tensor: torch.Tensor, _shape: Any, weight: Any = None, *_: Any) -> Any:
-    forward = Kernel("reduction", 2 * bytes_of(tensor))
-    backward = Kernel("reduction", 5 * bytes_of(tensor), launches=2)
-    return _Fused.apply(gpu, forward, backward, tensor.shape, False, tensor, weight)  # type: ignore[no-untyped-call]
-
-
-def _attention(
-    gpu: EmulatedGpu,
-    _keys: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None = None,
-    _dropout: float = 0.0,
-    causal: bool = False,
-    **_: Any,
-) -> Any:
-    """The scores never reach memory. Backward computes them again, so it has five matrix products to forward's two."""
-    keys_seen = key.shape[-2] / (2 if causal else 1)
-    flops = 2 * query.shape[:-1].numel() * keys_seen * (query.shape[-1] + value.shape[-1])
-    moved_bytes = bytes_of([query, key, value, mask, query])
-    forward = Kernel("attention", moved_bytes, flops, dtype_name(query.dtype), depth=keys_seen)
-    backward = replace(forward, moved_bytes=2 * moved_bytes, flops=2.5 * flops, launches=2)
-    shape = (*query.shape[:-1], value.shape[-1])
-    return _Fused.apply(gpu, forward, backward, shape, True, query, key, value, mask)  # type: ignore[no-untyped-call]
-
-
-class _Fused(torch.autograd.Function):
-    """An operator that a GPU has one kernel for, and that the meta device would spell out."""
-
-    @staticmethod
-    def forward(ctx: Any, gpu: EmulatedGpu, forward: Kernel, backward: Kernel, *arguments: Any) -> torch.Tensor:
-        shape, keeps_output, *inputs = arguments
-        # In the first input's layout, as the GPU's kernels give it, so that joining attention's heads needs no copy.
-        output: torch.Tensor = torch.empty_like(inputs[0]) if inputs[0].shape == shape else inputs[0].new_empty(shape)
-        for tensor in tensors_in(inputs[1:]):
-            tensor.detach()  # shows a survey that it is read
-        ctx.gpu, ctx.kernel = gpu, backward
-        ctx.save_for_backward(*inputs, output if keeps_output else None)
-        gpu.launch(forward)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, _output_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        wanted = zip(ctx.saved_tensors[:-1], ctx.needs_input_grad[5:], strict=True)
-        gradients = [torch.empty_like(tensor) if needed else None for tensor, needed in wanted]
-        ctx.gpu.launch(ctx.kernel)
-        return *[None] * 5, *gradients
+def _rms_norm(_keys: Any, tensor: torch.Tensor, shape: Any, weight: Any = None, *_: Any) -> torch.Tensor:
+    """CUDA runs it with layer norm's kernels."""
+    return torch.native_layer_norm(tensor, shape, weight, None, 1e-6)[0]

@@ -1,8 +1,8 @@
 """`ddpsim.estimate`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ddpsim.data.checks import MAX_SECONDS, check_number
-from ddpsim.data.gpus import chosen_gpu
+from ddpsim.data.gpus import Gpu, chosen_gpu
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim.units import format_seconds
@@ -26,6 +26,7 @@ from ddpsim_torch.measure.survey import Survey
 UNCERTAINTY = 0.17
 """Four in five published steps are estimated within this, each with its source left out of the fit."""
 _SHORTEST_STEP_S = 1e-4
+_Survey = TypeVar("_Survey", bound=Survey)
 
 
 def estimate(
@@ -52,7 +53,11 @@ def estimate(
             "`with torch.device('meta'):`, since .to('meta') unties shared weights, or time it with ddpsim.profile"
         )
     emulated = EmulatedGpu(hardware, Roofline())
-    workload = emulate(job, emulated)
+    return as_estimate(emulate(job, emulated, Survey)[0], hardware, emulated.notes, step_s)
+
+
+def as_estimate(workload: Workload, hardware: Gpu, notes: Iterable[str], step_s: float | None = None) -> Workload:
+    """An emulated step with its GPU, its source and its caveats."""
     if step_s is None:
         source = f"roofline for the {hardware.name}"
         caveat = "A real step can differ by a sixth, and by more if it waits for the host or is compiled."
@@ -68,20 +73,20 @@ def estimate(
         gpu=hardware.spec,
         uncertainty=UNCERTAINTY if step_s is None else 0.0,
         source=source,
-        notes=(" ".join([note, *emulated.notes]), *workload.notes),
+        notes=(" ".join([note, *notes]), *workload.notes),
     )
 
 
-def emulate(job: Job, emulated: EmulatedGpu) -> Workload:
+def emulate(job: Job, emulated: EmulatedGpu, make_survey: Callable[..., _Survey]) -> tuple[Workload, _Survey]:
     """One step, which is timed and surveyed at once, since looking takes no emulated time."""
     stopwatch = Stopwatch(job.model, TwoClocks(emulated, emulated.host_now))
-    survey = Survey(job.model, [parameter for _, parameter in stopwatch.parameters], stopwatch.mark)
+    survey = make_survey(job.model, [parameter for _, parameter in stopwatch.parameters], stopwatch.mark)
     runner = StepRunner(replace(job, step=_on_meta(job.step)), stopwatch)
     with preserved(job.model, job.optimizer), torch.compiler.set_stance("force_eager"):
         with emulated.emulating(), stopwatch.attached():
             stamped = runner.run(survey)
             runner.update(stamped)  # again, since an optimizer's first step also builds its state
-        return runner.workload([stamped], survey)
+        return runner.workload([stamped], survey), survey
 
 
 def _on_meta(step: Step) -> Step:

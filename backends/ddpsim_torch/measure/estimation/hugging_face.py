@@ -1,97 +1,177 @@
-"""An estimate from a Hugging Face config alone. The model is built on the meta device from Transformers' own classes,
-so no weights are downloaded and no code from a repository runs.
+"""A Hugging Face config as a model on the meta device. It is built from Transformers' own classes, so no weights are
+downloaded and no code from a repository runs.
 """
 
+import copy
 import importlib
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from ddpsim.data.checks import check_choice, check_count
-from ddpsim.data.gpus import chosen_gpu
-from ddpsim.data.workload import Workload
+from ddpsim.data.recipe import Recipe
 from ddpsim.errors import InputError
-from ddpsim.formats.model_configs import CONFIG_NAME, PRECISIONS, read_json_object, read_model_config
-from ddpsim_torch.measure.estimation.estimator import estimate
+from ddpsim.formats.files import reading
+from ddpsim.formats.model_configs import CONFIG_NAME, checked_model_config, read_model_config
+
+Config = str | os.PathLike[str] | Mapping[str, Any]
 
 DEFAULT_SEQ = 2048
-MAX_GRAD_NORM = 1.0
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HEADS = {
     "CausalLM": "CAUSAL_LM",
     "MaskedLM": "MASKED_LM",
     "Seq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM",
     "SequenceClassification": "SEQUENCE_CLASSIFICATION",
     "TokenClassification": "TOKEN_CLASSIFICATION",
+    "ImageTextToText": "IMAGE_TEXT_TO_TEXT",
 }
 """How Transformers' names for an auto class and for its table of architectures end."""
+_SCAN_WEIGHT = re.compile(r"\b(A_log|time_decay|igate_preact)\b")
+"""Of Mamba and gated delta layers, RWKV and xLSTM, which real runs compute with kernels from other packages."""
+_QUANTIZED = "The config describes quantized weights. They were estimated as ordinary ones, which take more room."
 
 
-def estimate_config(
-    name: str,
-    *,
-    gpu: str | Mapping[str, Any] | None = None,
-    batch: int | None = None,
-    seq: int | None = None,
-    precision: str | None = None,
-    lora_rank: int | None = None,
-    checkpointing: bool = False,
-) -> Workload:
-    """One step with AdamW and clipping on `batch` sequences of `seq` tokens. None stands for each default.
+class Architecture:
+    """The model that a config describes, with the head that it is trained with."""
 
-    `name` is a `config.json`, a folder with one, or a name on the hub. `gpu` may be a JSON file that describes one.
-    """
-    gpu = read_json_object(gpu) if isinstance(gpu, str) and os.path.isfile(gpu) else "A100" if gpu is None else gpu
-    batch, precision, hardware = 1 if batch is None else batch, precision or "bf16", chosen_gpu(gpu)
-    check_choice("precision", precision, PRECISIONS)
-    for keyword, count, most in (("batch", batch, 2**16), ("seq", seq, 2**22), ("lora_rank", lora_rank, 2**12)):
-        if count is not None:
-            check_count(keyword, count, low=1, high=most)
-    if precision.startswith("bf16") and "bfloat16" not in hardware.flops_per_s:
-        raise InputError(f"the {hardware.name} has no bfloat16; choose the precision fp16 or fp32")
-    fields, is_quantized = read_model_config(name) if os.path.exists(name) else read_model_config(_downloaded(name))
-    transformers = _extra("transformers", "a Hugging Face config")
-    peft = _extra("peft", "LoRA") if lora_rank else None
+    def __init__(self, config: Config) -> None:
+        if isinstance(config, Mapping):
+            self.name = "the config"
+            with reading(self.name):
+                self.fields, is_quantized = checked_model_config(dict(config))
+        elif isinstance(config, str | os.PathLike):
+            self.name = name = os.fspath(config)
+            self.fields, is_quantized = read_model_config(name if os.path.exists(name) else _downloaded(name))
+        else:
+            raise InputError(f"config is a {type(config).__name__}; give a path, a name on the hub, or a dict")
+        self.notes = [_QUANTIZED] if is_quantized else []
+        self._transformers = _extra("transformers", "a Hugging Face config")
+        with self.explained():
+            self.config, self.head = self._config_and_head()
+        self.text_config = self.config.get_text_config() if self.head == "ImageTextToText" else self.config
+        self.dropped_parts: list[str] = []
+        """The modules of a multimodal class that `build` removes."""
+        self.unties_head = False
+        """Whether `build` gives the output layer a weight of its own."""
 
-    with _explained(name, transformers), _matmul_precision("tf32" if precision == "tf32" else "ieee"):
-        config, head, notes = _text_config(transformers, fields)
-        seq = _sequence_length(config, seq)
+    def explained(self) -> AbstractContextManager[None]:
+        """Turns whatever Transformers raises into an InputError that names the config."""
+        return _explained(self.name, self._transformers)
+
+    @property
+    def model_class(self) -> Any:
+        if self.head not in _HEADS:
+            return getattr(self._transformers, self.head)
+        return self._class_for(self.config, self.head)
+
+    @property
+    def takes_labels(self) -> bool:
+        return self.head in _HEADS
+
+    def sequence_length(self, seq: int | None) -> int:
+        with self.explained():
+            return _sequence_length(self.text_config, seq)
+
+    def build(self, dtype: torch.dtype) -> Any:
+        """With fused attention where the architecture has it, which is Transformers' default."""
         with torch.device("meta"):
-            model = _built(transformers, config, head, torch.bfloat16 if precision == "bf16-weights" else torch.float32)
-            kind, weights = type(model).__name__, sum(parameter.numel() for parameter in model.parameters())
-            if checkpointing:
-                model.gradient_checkpointing_enable({"use_reentrant": False})
-            if peft is not None:
-                model = _with_lora(peft, model, config, lora_rank)
-            tokens = torch.zeros(batch, seq, dtype=torch.long)
-            labels = tokens[:, 0] if head == "SequenceClassification" else tokens
+            if self.takes_labels:
+                auto_class = getattr(self._transformers, f"AutoModelFor{self.head}")
+                model = auto_class.from_config(copy.deepcopy(self.config), dtype=dtype, trust_remote_code=False)
+            else:
+                model = self.model_class(copy.deepcopy(self.config)).to(dtype)
+        model.tie_weights()
+        # T5's configs overwrite this flag, and its output layer is untied only when the weights are loaded.
+        output = model.get_output_embeddings()
+        is_tied = output is not None and output.weight is model.get_input_embeddings().weight
+        self.unties_head = is_tied and self.fields.get("tie_word_embeddings") is False
+        if self.unties_head:
+            output.weight = nn.Parameter(output.weight.detach().clone())
+        if self.head == "ImageTextToText":
+            parts = model.base_model.named_children()
+            self.dropped_parts = [name for name, part in parts if part not in (model.get_decoder(), output)]
+            for name in self.dropped_parts:
+                setattr(model.base_model, name, None)
+        if any(_SCAN_WEIGHT.search(name) for name, _ in model.named_parameters()):
+            raise InputError(
+                f"a {self.config.model_type} trains with scan kernels from other packages, and only Transformers' "
+                "fallback without them can be estimated, which takes many times the time and memory; profile the real "
+                "model with ddpsim.profile"
+            )
+        return model.train()
 
-        def step(module: nn.Module) -> Any:
-            with torch.autocast("cuda", _AUTOCAST_TYPES.get(precision), enabled=precision in _AUTOCAST_TYPES):
-                return module(input_ids=tokens, labels=labels).loss
+    def lora_keywords(self, model: Any, recipe: Recipe) -> dict[str, Any]:
+        """Of `LoraConfig`. The default targets are PEFT's, or else the linear layers apart from the output layer."""
+        defaults = _extra("peft", "LoRA").utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        names = {name: module for name, module in model.named_modules() if module is not model.get_output_embeddings()}
+        linear = {
+            name.rpartition(".")[2]
+            for name, module in names.items()
+            if isinstance(module, nn.Linear | self._transformers.Conv1D)
+        }
+        for target in recipe.lora_targets or ():
+            if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
+                raise InputError(f"lora_targets has {target!r}, which names no module; choose from {sorted(linear)}")
+        targets = recipe.lora_targets or defaults.get(self.text_config.model_type) or sorted(linear)
+        return {"r": recipe.lora_rank, "target_modules": list(targets)}
 
-        optimizer = torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad)
-        workload = estimate(model.train(), step, gpu=gpu, optimizer=optimizer, max_grad_norm=MAX_GRAD_NORM)
+    def with_lora(self, model: nn.Module, recipe: Recipe) -> Any:
+        """PEFT keeps the adapters in float32. Over master weights they compute in 16 bits, as all weights do."""
+        peft, keywords = _extra("peft", "LoRA"), self.lora_keywords(model, recipe)
+        in_float32 = recipe.precision != "bf16-master"
+        with torch.device("meta"):
+            return peft.get_peft_model(model, peft.LoraConfig(**keywords), autocast_adapter_dtype=in_float32)
 
-    if is_quantized:
-        notes.append(
-            "The config describes quantized weights. They were estimated as ordinary ones, which take more room."
-        )
-    choices = [f"{batch} × {seq} tokens", precision, *[f"LoRA of rank {lora_rank}"] * bool(lora_rank)]
-    training = ", ".join([*choices, *["checkpointing"] * checkpointing, "AdamW", "clipping"])
-    return replace(
-        workload,
-        name=kind,
-        source=f"{workload.source}: {weights:,} parameters, {training}",
-        notes=(*workload.notes, *notes),
-    )
+    def _class_for(self, config: Any, head: str) -> Any:
+        return getattr(self._transformers, f"MODEL_FOR_{_HEADS[head]}_MAPPING").get(type(config), None)
+
+    def _config_and_head(self) -> tuple[Any, str]:
+        """The head is a key of `_HEADS`, or the name of a class whose labels ddpsim cannot make up."""
+        transformers, model_type = self._transformers, self.fields["model_type"]
+        if model_type not in transformers.CONFIG_MAPPING:
+            raise InputError(
+                f"Transformers {transformers.__version__} does not know the model_type {model_type!r}, and ddpsim runs "
+                "no remote code; upgrade Transformers, or build the model on the meta device and call ddpsim.estimate"
+            )
+        config = whole = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(self.fields))
+        named = str((self.fields.get("architectures") or [""])[0])
+        if getattr(whole, "text_config", None) is not None:
+            config = whole.text_config
+            if isinstance(is_tied := getattr(whole, "tie_word_embeddings", None), bool):
+                config.tie_word_embeddings = is_tied
+            self.notes.append(f"Only the language model of this {model_type} was estimated, without its other parts.")
+        config.use_cache = False
+        heads = [head for head in _HEADS if named.endswith(head)]
+        if getattr(config, "is_encoder_decoder", False):
+            heads = [head for head in heads if "Classification" in head] + ["Seq2SeqLM"]
+        else:
+            heads += ["CausalLM"] if named.endswith("LMHeadModel") else ["MaskedLM", "CausalLM"]
+        head = next((head for head in heads if self._class_for(config, head)), None)
+        if head is None and config is not whole and self._class_for(whole, "ImageTextToText"):
+            return whole, "ImageTextToText"
+        if head is None:
+            raise InputError(
+                f"a {model_type} is not a language model, so ddpsim cannot make up its batch; build it on the meta "
+                "device and call ddpsim.estimate with a step of your own"
+            )
+        if head == "SequenceClassification":
+            config.problem_type = "regression" if config.num_labels == 1 else "single_label_classification"
+            config.pad_token_id = getattr(config, "pad_token_id", None) or 0
+        chosen = self._class_for(config, head).__name__
+        if config is not whole or named in ("", chosen):
+            return config, head
+        is_bare = named == getattr(transformers.MODEL_MAPPING.get(type(config), None), "__name__", None)
+        if is_bare or named.endswith("ForPreTraining") or not hasattr(transformers, named):
+            self.notes.append(f"The config names {named}. It was estimated as {chosen}, whose loss ddpsim knows.")
+            return config, head
+        self.notes.append(f"ddpsim cannot make up labels for {named}, so the mean of its output stands for the loss.")
+        return config, named
 
 
 def _extra(package: str, purpose: str) -> Any:
@@ -140,42 +220,6 @@ def _gist(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-@contextmanager
-def _matmul_precision(precision: str) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, precision
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
-
-
-def _text_config(transformers: Any, fields: dict[str, Any]) -> tuple[Any, str, list[str]]:
-    """The config, the head to train it with, and notes."""
-    model_type = fields["model_type"]
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise InputError(
-            f"Transformers {transformers.__version__} does not know the model_type {model_type!r}, and ddpsim runs no "
-            "remote code; upgrade Transformers, or build the model on the meta device and call ddpsim.estimate"
-        )
-    config, notes = transformers.CONFIG_MAPPING[model_type].from_dict(fields), []
-    architecture = str((fields.get("architectures") or [""])[0])
-    if (text := getattr(config, "text_config", None)) is not None:
-        config, notes = text, [f"Only the language model of this {model_type} was estimated, without its other parts."]
-    if getattr(config, "is_encoder_decoder", False):
-        heads = ["Seq2SeqLM"]
-    else:
-        heads = [head for head in _HEADS if architecture.endswith(head)]
-        heads += ["CausalLM"] if architecture.endswith("LMHeadModel") else ["MaskedLM", "CausalLM"]
-    for head in heads:
-        if type(config) in getattr(transformers, f"MODEL_FOR_{_HEADS[head]}_MAPPING"):
-            return config, head, notes
-    raise InputError(
-        f"a {model_type} is not a language model, so ddpsim cannot make up its batch; build it on the meta device and "
-        "call ddpsim.estimate with a step of your own"
-    )
-
-
 def _sequence_length(config: Any, seq: int | None) -> int:
     positions = getattr(config, "max_position_embeddings", None)
     if not isinstance(positions, int) or positions < 1:
@@ -184,20 +228,3 @@ def _sequence_length(config: Any, seq: int | None) -> int:
     if seq is not None and seq > positions and not is_rotary:
         raise InputError(f"seq is {seq}, and the model has {positions} positions; give at most that many")
     return seq or min(DEFAULT_SEQ, positions - positions % 8 or positions)  # RoBERTa's 514 hold 512 tokens
-
-
-def _built(transformers: Any, config: Any, head: str, dtype: torch.dtype) -> Any:
-    """With fused attention where the architecture has it, which is Transformers' default."""
-    config.use_cache = False
-    if head == "SequenceClassification":
-        config.problem_type = "regression" if config.num_labels == 1 else "single_label_classification"
-        config.pad_token_id = getattr(config, "pad_token_id", None) or 0
-    model = getattr(transformers, f"AutoModelFor{head}").from_config(config, dtype=dtype, trust_remote_code=False)
-    model.tie_weights()
-    return model
-
-
-def _with_lora(peft: Any, model: nn.Module, config: Any, rank: int | None) -> Any:
-    """On the layers that PEFT adapts by default, or on all linear ones where it has no default."""
-    has_default = config.model_type in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=None if has_default else "all-linear"))

@@ -17,8 +17,16 @@ _NO_KERNEL = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty
 _FIRST_ARGUMENT_UNREAD = {"copy_", "fill_", "zero_", "bernoulli_", "zeros_like", "ones_like", "full_like", "new_zeros"}
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}
 _COPIES = {"clone", "_to_copy", "native_dropout", "native_dropout_backward", "zeros", *_FIRST_ARGUMENT_UNREAD}
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_scaled_mm": 0, "_int_mm": 0, "_grouped_mm": 0}
+_PRODUCTS = dict.fromkeys(("mm", "bmm", "_scaled_mm", "_int_mm", "_grouped_mm"), 0)
+_PRODUCTS |= dict.fromkeys(("addmm", "addmm_", "baddbmm", "addbmm"), 1)
 """The place of the first factor among the arguments."""
+_CAUSAL_FLAGS = {
+    "_scaled_dot_product_flash_attention": 4,
+    "_scaled_dot_product_flash_attention_backward": 11,
+    "_scaled_dot_product_efficient_attention": 6,
+    "_scaled_dot_product_efficient_attention_backward": 11,
+}
+"""The place of `is_causal` among the arguments."""
 _EXTRA_READS = {"native_batch_norm": 1, "native_batch_norm_backward": 2, "native_layer_norm_backward": 2}
 """A norm passes over its input once for the statistics and again for the result."""
 _MAY_BE_ARITHMETIC = re.compile(r"mm\b|linear|conv|attention|^_?linalg_(?!vector)|fft|cdist|rnn")
@@ -40,7 +48,7 @@ class Kernel:
     depth: float = 0.0
     """The length of the sum behind each of them; for a convolution, the channels of a group."""
     aligned: bool = True
-    """The operands lie as tensor cores need them: rows on multiples of 16 bytes, and images with channels last."""
+    """The operands suit the fastest kernel: rows on multiples of 16 bytes, channels last, or FlashAttention's."""
     launches: int = 1
     listed_tensors: int = 0
     """Those that the host goes through for a foreach operator."""
@@ -67,6 +75,8 @@ def kernel_of(func: Any, args: Any, kwargs: Any, result: Any) -> Kernel:
         return _product(args[_PRODUCTS[name]], args[_PRODUCTS[name] + 1], moved_bytes)
     if name in ("convolution", "convolution_backward"):
         return _convolution(args, result, moved_bytes)
+    if name in _CAUSAL_FLAGS:
+        return _attention(name, args, moved_bytes)
     if func.overloadpacket in flop_registry:
         flops = flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
         return Kernel("product", moved_bytes, flops, _product_type(next(tensors_in(args)).dtype), math.inf, math.inf)
@@ -103,6 +113,16 @@ def _product(left: torch.Tensor, right: torch.Tensor, moved_bytes: int) -> Kerne
     row_lengths = (max(left.stride()[-2:]), max(right.stride()[-2:]), columns)
     aligned = all(length * left.element_size() % 16 == 0 for length in row_lengths)
     return Kernel("product", moved_bytes, 2.0 * outputs * depth, _product_type(left.dtype), outputs, depth, aligned)
+
+
+def _attention(name: str, args: Any, moved_bytes: int) -> Kernel:
+    """The scores never reach memory. Backward computes them again, so it has five matrix products to forward's two."""
+    is_backward, is_causal = name.endswith("backward"), any(args[_CAUSAL_FLAGS[name] :][:1])
+    query, key, value = args[is_backward:][:3]
+    keys_seen = key.shape[-2] / (2 if is_causal else 1)
+    flops = (5 if is_backward else 2) * query.shape[:-1].numel() * keys_seen * (query.shape[-1] + value.shape[-1])
+    dtype, launches = dtype_name(query.dtype), 2 if is_backward else 1
+    return Kernel("attention", moved_bytes, flops, dtype, depth=keys_seen, aligned="flash" in name, launches=launches)
 
 
 def _product_type(dtype: torch.dtype) -> str:

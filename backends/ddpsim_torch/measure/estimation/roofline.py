@@ -11,6 +11,8 @@ from ddpsim_torch.measure.estimation.kernels import Kernel
 
 TILE_OUTPUTS = 128 * 128
 """Of a matrix product, that one multiprocessor computes at a time."""
+FLOAT32_TILES = 4
+"""In one of those, without tensor cores: cuBLAS has float32 kernels for tiles of 128 × 32."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,7 @@ class Roofline:
     """What one multiprocessor gets through when it must work out each element's address, as in a broadcast. Assumed."""
 
     product_share: float = 0.85
-    """How near the products of a long run come to the best that the GPU was measured at. Fitted."""
+    """How near the tensor cores in a long run come to the best that the GPU was measured at. Fitted."""
     tile_s: float = 5e-6
     """How long the tensor cores stand idle while a tile's first operands load and its result is stored. Fitted."""
     unaligned_flops_per_s: float = 0.9e12
@@ -60,6 +62,8 @@ class Roofline:
     """One multiprocessor's limit. FlashAttention-2 reaches about 0.7 of an A100, and 335 TFLOP/s on an H100."""
     attention_ramp: float = 512
     """The keys for each query at which attention reaches half of that. Assumed."""
+    efficient_attention_share: float = 0.5
+    """Of FlashAttention's rate, for the memory-efficient kernel, which takes masks and float32. Assumed."""
 
     def host_s(self, kernel: Kernel, *, from_python: bool) -> float:
         slower = {
@@ -85,18 +89,29 @@ class Roofline:
     def _flops_per_s(self, kernel: Kernel, gpu: Gpu, uses_tensor_cores: bool) -> float:
         nominal = gpu.flops_per_s.get(kernel.dtype, gpu.flops_per_s["float32"])
         if kernel.kind == "attention":
-            best = min(self.attention_share * nominal, self.attention_flops_per_s * gpu.multiprocessors)
-            return best / (1 + self.attention_ramp / kernel.depth)
+            return self._attention_flops_per_s(kernel, gpu)
         if kernel.kind == "convolution":
             share = self.convolution_share if uses_tensor_cores else self.float32_convolution_share
             return nominal * share * min(kernel.depth / self.group_channels, 1.0)
         # On average the last round of tiles leaves half of the multiprocessors idle. Long sums are split among them.
         tiles = kernel.outputs / TILE_OUTPUTS * max(kernel.depth / 4096, 1.0)
+        if not uses_tensor_cores:  # smaller tiles keep these slower units busy, and they do not run short of power
+            return nominal * gpu.float32_share / (1 + gpu.multiprocessors / 2 / (tiles * FLOAT32_TILES))
         filled = 1 / (1 + gpu.multiprocessors / 2 / tiles)
-        if not uses_tensor_cores:
-            return nominal * gpu.float32_share * self.product_share * filled
         best = nominal * gpu.tensor_core_share * self.product_share
         if not kernel.aligned:
             best = min(best, self.unaligned_flops_per_s * gpu.multiprocessors)
         busy_s = 2 * TILE_OUTPUTS * kernel.depth * gpu.multiprocessors / best
         return best * filled / (1 + self.tile_s / busy_s)
+
+    def _attention_flops_per_s(self, kernel: Kernel, gpu: Gpu) -> float:
+        rates = gpu.flops_per_s
+        fastest = max(rates.values())
+        flash = gpu.attention_flops_per_s or min(
+            self.attention_share * fastest, self.attention_flops_per_s * gpu.multiprocessors
+        )
+        # In float32 the kernel gets its precision from three TF32 products.
+        nominal = rates.get(kernel.dtype, 0.0) if kernel.dtype != "float32" else rates.get("tf32", 0.0) / 3
+        rate = flash * max(nominal, rates["float32"]) / fastest
+        rate *= 1.0 if kernel.aligned else self.efficient_attention_share
+        return 1 / (1 / rate + self.attention_ramp / kernel.depth / flash)
