@@ -92,7 +92,7 @@ def _read(path: PathLike, measured_world_size: int | None, backend: Backend | No
         raise InputError(f"is a web page, such as a report, which is for a browser; {_KINDS}")
     if len(_CONTROL_CHARACTER.findall(head)) > _BINARY_SHARE * len(head):
         raise InputError(f"is not text; {_KINDS}")
-    if sweeps := read_tables(text, measured_world_size, backend):
+    if sweeps := read_tables(text, measured_world_size, backend, Path(path).name):
         return sweeps
     if " NCCL INFO " in head or "NCCL WARN " in head:  # the table may still follow
         return sweeps_of(nccl_output.runs_in_text(text), measured_world_size)

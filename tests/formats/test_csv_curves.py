@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpsim import InputError
+from ddpsim import Cluster, InputError
 
 POINTS = ((2**19, 0.000125), (2**20, 0.00025), (2**30, 1.2345))
 CLEAN = "bytes,time_ms\n524288,0.125\n1048576,0.25\n1073741824,1234.5\n"
@@ -117,3 +117,35 @@ def test_any_written_table_is_read_back(load, curve, delimiter, marks, quoting, 
 def test_a_damaged_table_is_read_or_refused(load, header, body):
     with suppress(InputError):
         assert load(header + body, measured_world_size=2).all_reduce.floor_s > 0
+
+
+def timed_table(path, latency_us, bus_factor, columns="algbw (GB/s),busbw (GB/s)"):
+    rows = [f"bytes,time_us,{columns}"]
+    for size in (4**power for power in range(6, 13)):
+        time_us = latency_us + size / 1e5
+        rates = [size / time_us / 1e3 * (bus_factor if "bus" in title else 1) for title in columns.split(",")]
+        rows.append(f"{size},{time_us:.2f}," + ",".join(f"{rate:.3f}" for rate in rates))
+    path.write_text("\n".join(rows))
+    return path
+
+
+def test_tables_of_three_collectives_are_told_apart_by_their_files_names(tmp_path):
+    runs = {"all_reduce": (30, 1.5), "allgather": (20, 0.75), "ReduceScatter-4": (10, 0.75)}
+    paths = [timed_table(tmp_path / f"{name}.csv", *run) for name, run in runs.items()]
+    cluster = Cluster.load(*paths, measured_world_size=4)
+    curves = (cluster.all_reduce, cluster.all_gather, cluster.reduce_scatter)
+    assert [curve.points[0][1] for curve in curves] == pytest.approx([30.04e-6, 20.04e-6, 10.04e-6])
+    with pytest.raises(InputError, match="measures all_gather, and DDP needs all_reduce"):
+        Cluster.load(paths[1], measured_world_size=4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "columns"), [(2, "busbw (GB/s)"), (4, "busbw (GB/s)"), (64, "algbw GB/s,busbw GB/s")]
+)
+def test_bandwidths_outweigh_a_files_name(ranks, columns, tmp_path):
+    share = (ranks - 1) / ranks
+    for name in ("run.csv", "all_reduce.csv"):
+        with pytest.raises(InputError, match="measures all_gather, reduce_scatter or alltoall"):
+            Cluster.load(timed_table(tmp_path / name, 20, share, columns), measured_world_size=ranks)
+    name = "run.csv" if ranks == 2 else "all_gather.csv"
+    assert Cluster.load(timed_table(tmp_path / name, 20, 2 * share, columns), measured_world_size=ranks).all_reduce

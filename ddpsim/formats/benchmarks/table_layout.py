@@ -59,7 +59,7 @@ _STATED_RANKS = re.compile(r"\bof\s+\w+\s+over\s+(\d{1,7})\s+ranks|\bprocesses\s
 class Origin(NamedTuple):
     """What the lines above a table say of it."""
 
-    collective: str = "all_reduce"
+    collective: str | None = None
     world_size: int | None = None
     gathers_pieces: bool = False
     """The size of an all-gather is each rank's piece, and not the whole tensor."""
@@ -178,7 +178,7 @@ def origin_in(above: str) -> Origin | None:
         return Origin(collective, gathers_pieces=True, notes=(note,) * is_mpi)
     ranks = [int(count) for counts in _STATED_RANKS.findall(above) for count in counts if count]
     collective = collective_in(above.rpartition("\n")[2]) or collective_in(above)
-    return Origin(collective or "all_reduce", ranks[-1] if ranks else None) if collective or ranks else None
+    return Origin(collective, ranks[-1] if ranks else None) if collective or ranks else None
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

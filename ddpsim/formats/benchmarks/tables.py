@@ -54,7 +54,9 @@ _COARSE_SHARE = 0.1
 """A bandwidth that rounding may have changed by more than this gives no time."""
 
 
-def read_tables(text: str, measured_world_size: int | None, backend: Backend | None) -> list[Sweep] | None:
+def read_tables(
+    text: str, measured_world_size: int | None, backend: Backend | None, file_name: str = ""
+) -> list[Sweep] | None:
     """A sweep for each table, collective and world size. None if no line is the header of a table."""
     tables = find_tables(text)
     if not tables:
@@ -64,7 +66,7 @@ def read_tables(text: str, measured_world_size: int | None, backend: Backend | N
     for table in tables:
         origin = origin_in(table.above) or origin  # a header that is merely repeated has no title of its own
         reader = _TableReader(table, origin, measured_world_size, backend)
-        sweeps += reader.sweeps()
+        sweeps += reader.sweeps(collective_in(file_name))
         left_out += reader.other_collectives
     if not sweeps and left_out:
         raise no_all_reduce(left_out)
@@ -84,7 +86,7 @@ class _TableReader:
         self._rates = {kind: self._measured_rate(kind) for kind in ("algbw", "busbw", None)}
         self.other_collectives: list[str] = []
 
-    def sweeps(self) -> list[Sweep]:
+    def sweeps(self, in_file_name: str | None) -> list[Sweep]:
         rows = self._of_backend(self._whole_rows())
         time_columns: Mapping[str | None, Column | None] = self._header.time_of_each_collective() or {None: None}
         sweeps = []
@@ -92,7 +94,8 @@ class _TableReader:
             by_collective = defaultdict(list)
             for row in rows:
                 by_collective[named or self._collective(row)].append(row)
-            for collective, own in by_collective.items():
+            for stated, own in by_collective.items():
+                collective = stated or self._unnamed_collective(own, time, in_file_name)
                 if collective not in COLLECTIVE_KINDS:
                     self.other_collectives.append(collective)
                 else:
@@ -128,10 +131,33 @@ class _TableReader:
             whole.append(TableRow(line, filled))
         return whole
 
-    def _collective(self, row: TableRow) -> str:
+    def _collective(self, row: TableRow) -> str | None:
         """The column may name the collective or, as in nccl-tests, the reduction."""
         name = row.cell(self._settings["op"]) if "op" in self._settings else ""
         return self._origin.collective if name in _REDUCTIONS else collective_in(name) or name
+
+    def _unnamed_collective(self, rows: list[TableRow], time: Column | None, in_file_name: str | None) -> str:
+        """An all-reduce's busbw is never below its algbw, and no other collective's is ever above it."""
+        algbw, busbw = self._rates["algbw"], self._rates["busbw"]
+        needed = [self._header.size, *filter(None, [time])]
+        rows = [row for row in rows if _MISSING.isdisjoint(map(row.cell, needed))]
+        self._mark = decimal_mark(row.number(column) for row in rows for column in self._header.rates)
+        algbws = [self._rate(row, algbw) for row in rows]
+        if busbw and time and not algbw:  # size over time, give or take a gigabyte's two meanings
+            times_s = [value * TIME_UNITS[unit] for value, unit in self._quantities(rows, time, TIME_UNITS)]
+            pairs = zip(self._sizes_bytes(rows, []), times_s, strict=True)
+            algbws = [(0.9 * size / seconds, 1.1 * size / seconds) if seconds else None for size, seconds in pairs]
+        ranges = [(alg, bus) for alg, row in zip(algbws, rows, strict=True) if alg and (bus := self._rate(row, busbw))]
+        below = sum(0.4 * alg[0] < bus[0] and bus[1] < alg[0] for alg, bus in ranges)
+        above = sum(bus[0] > alg[1] for alg, bus in ranges)
+        if 4 * above > len(ranges):
+            return "all_reduce"
+        if 4 * below > len(ranges) and in_file_name in (None, "all_reduce"):
+            raise InputError(
+                "measures all_gather, reduce_scatter or alltoall, since an all_reduce's busbw is never below its "
+                "algbw; put the collective in the file's name or in a column called op, and give an all_reduce too"
+            )
+        return in_file_name or "all_reduce"
 
     def _of_backend(self, rows: list[TableRow]) -> list[TableRow]:
         if not (column := self._settings.get("backend")):
