@@ -30,6 +30,7 @@ from ddpsim.strategies import parse_settings
 from ddpsim.strategies.ddp import as_ddp
 from ddpsim.views.terminal import rows_table
 from ddpsim_torch.launch.environment import DEFAULT_TIMEOUT_S, launched_rank
+from ddpsim_torch.launch.script_processes import Command
 
 Folder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder for the results.")]
 OutputFile = Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")]
@@ -42,7 +43,7 @@ JobOrScript = Annotated[
 ]
 
 TUNE_FILES = ("workload.json", "cluster.json", "plan.json", "validation.json", "report.html")
-UNFINISHED = "unfinished"
+UNFINISHED, STAND_INS = "unfinished", "script-output"
 DEMO_JOB, DEMO_RANKS, DEMO_LINK = "gpt2-mini", 2, "400mbit"
 
 
@@ -87,9 +88,9 @@ def tune(
         with ranks.refusing_together():
             if is_script:
                 ranks.check()
-                scripts.check_script(job)
+                script = Command.parse(job)
             folder = stack.enter_context(_results_in(output, _file_of(job[0])))
-        source = scripts.watch_script(job, nproc) if is_script else job[0]
+        source = scripts.watch_script(script, nproc, output / STAND_INS) if is_script else job[0]
         if isinstance(source, Workload) and source.device == "cpu" and device == "auto":
             ranks = replace(ranks, device="cpu")
 

@@ -1,22 +1,21 @@
 """Commands on a training script that stays as it is: `run`, and the part of `tune` that watches the script."""
 
-import importlib.util
 import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 from ddpsim.cli import options as opt
-from ddpsim.cli.output import tell
+from ddpsim.cli.output import check_outputs, complain, tell
 from ddpsim.data.plan import Plan
 from ddpsim.data.workload import Workload
-from ddpsim.errors import InputError, RunError
-from ddpsim_torch.launch.script_processes import rank_environments, run_python
+from ddpsim.errors import InputError, RunError, warn
+from ddpsim_torch.launch.script_family import Family
+from ddpsim_torch.launch.script_processes import Command, Ending, become_python, rank_environments, run_python
 
 _LINES_TO_CHANGE = """\
     model, optimizer = ddpsim.prepare(model, optimizer, ddpsim.Plan.load({path!r}))  # not DistributedDataParallel
@@ -27,6 +26,9 @@ _LINES_TO_CHANGE = """\
 def run(
     plan_file: Annotated[Path, Argument(metavar="PLAN", help="A plan file.")],
     command: Annotated[list[str], Argument(metavar="-- SCRIPT [ARGS]...", help="What would follow python.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write the measured and the predicted step here.")
+    ] = None,
     nproc: opt.Nproc = None,
 ) -> None:
     """Train an unchanged script to its end with a plan's buckets."""
@@ -37,21 +39,14 @@ def run(
             f"unchanged script; change these lines and start the script as usual:\n"
             + _LINES_TO_CHANGE.format(path=str(plan_file))
         )
-    check_script(command)
+    script = Command.parse(command)
+    check_outputs(output, inputs=[plan_file, script.words[0]])
     environments = rank_environments(nproc)
-    if nproc is not None:
-        # The plan's path is absolute so that it cannot read as a flag.
-        arguments = ["-m", "ddpsim", "run", str(plan_file.absolute()), "--", *command]
-        raise typer.Exit(run_python(arguments, environments))
-    os.environ.update(environments[0])
-    from ddpsim_torch.jobs.planned_script import PlannedScript
-
-    script = PlannedScript(command, plan)
-    try:
-        script.run()
-    finally:
-        if summary := script.summary():
-            tell(summary)
+    paths = [os.path.abspath(path) if path else "" for path in (plan_file, output)]  # the script may change folder
+    arguments = script.under("ddpsim_torch.jobs.planned_script", *paths)
+    if nproc is None:
+        become_python(arguments, environments[0] | Family(script.name).variables())
+    _exit_as(run_python(arguments, [each | Family(script.name).variables() for each in environments]))
 
 
 def names_a_script(words: Sequence[str]) -> bool:
@@ -59,33 +54,31 @@ def names_a_script(words: Sequence[str]) -> bool:
     return len(words) > 1 or words[0].endswith(".py")
 
 
-def check_script(command: Sequence[str]) -> None:
-    if command[0] == "-m":
-        if len(command) == 1:
-            raise InputError("-m names no module; write it like -- -m package.train ARGS")
-        package = command[1].partition(".")[0]
-        if not package.isidentifier() or not (importlib.util.find_spec(package) or any(Path().glob(f"{package}*"))):
-            raise InputError(f"{command[1]!r} is not a module that Python can find here; check the name")
-    elif os.path.basename(command[0]).startswith(("python", "torchrun")) and not command[0].endswith(".py"):
-        raise InputError(f"ddpsim starts Python itself; leave out {command[0]!r} and write -- train.py ARGS")
-    elif not os.path.isfile(command[0]):
-        raise InputError(f"{command[0]}: there is no such script; check the path, and write -- train.py ARGS")
-
-
-def watch_script(command: Sequence[str], nproc: int | None) -> Workload:
+def watch_script(script: Command, nproc: int | None, stand_ins: Path) -> Workload:
     """Runs the script for a few steps, in processes of its own so that all its memory is free afterwards."""
-    check_script(command)
     environments = rank_environments(nproc)
-    name = command[command[0] == "-m"]
     tell(
-        f"Running {name} for its first few optimizer steps, and then stopping it. These steps are real: "
-        "whatever the script writes or logs in them is written or logged."
+        f"Running {script.name} for its first few optimizer steps. These steps are real, and so is what it logs and "
+        "saves in them, but it cannot overwrite or delete an existing file."
     )
     with tempfile.TemporaryDirectory() as folder:
-        arguments = ["-m", "ddpsim_torch.measure.watched_script", folder, *command]
-        status = run_python(arguments, environments, stdout=sys.stderr.fileno())
-        if refusals := sorted(Path(folder).glob("*.txt")):
-            raise InputError(refusals[0].read_text(encoding="utf-8"))
-        if status or not (workloads := sorted(Path(folder).glob("*.json"))):
-            raise RunError(f"{name} ended with status {status} before its steps were recorded; see its output above")
+        family = Family(script.name, folder, os.path.abspath(stand_ins))
+        variables = family.variables()
+        arguments = script.under("ddpsim_torch.measure.watched_script")
+        ending = run_python(arguments, [each | variables for each in environments], may_go_on=False)
+        if stand_ins.is_dir():
+            warn(f"what {script.name} wrote to replace existing text files is in {stand_ins} instead")
+        if ending.interrupted:
+            raise typer.Exit(ending.status)
+        if refusal := family.first_refusal():
+            raise InputError(refusal)
+        if ending.status or not (workloads := sorted(Path(folder).glob("*.json"))):
+            how = f"stopped, as {ending.death}," if ending.death else f"ended with status {ending.status}"
+            raise RunError(f"{script.name} {how} before its steps were recorded; see its output above")
         return Workload.load(workloads[0])
+
+
+def _exit_as(ending: Ending) -> None:
+    if ending.death:
+        complain("error", ending.death)
+    raise typer.Exit(ending.status)

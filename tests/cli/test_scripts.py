@@ -12,6 +12,8 @@ import torch
 
 import ddpsim
 from command_line import run_command, run_in_process, validation_of
+from ddpsim.cli.scripts import watch_script
+from ddpsim_torch.launch.script_processes import Command
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 ODD = str(SCRIPTS / "odd_script.py")
@@ -93,9 +95,14 @@ def test_a_script_is_tuned_and_then_run_with_no_edit(framework, tmp_path):
 def test_run_replaces_the_caps_and_leaves_the_rest_to_the_script(odd_workload, tmp_path):
     plan = plan_with_several_buckets(odd_workload, tmp_path, deterministic=True)
     arguments = ["--nproc", "9", "--", "a b", "$(touch x); *", "${local_rank}", "--help", ""]
-    ran = run_command("run", "plan.json", "--nproc", "2", "--", ODD, "status", *arguments, cwd=tmp_path)
+    script = ["-uW", "ignore::ImportWarning", ODD, "status", *arguments]
+    ran = run_command("run", "plan.json", "-o", "run.json", "--nproc", "2", "--", *script, cwd=tmp_path)
     assert (ran.returncode, ran.stdout) == (7, "the script's own output\n"), ran.stderr
     seen = json.loads((tmp_path / "seen.json").read_text())
+    result = json.loads((tmp_path / "run.json").read_text())
+    assert result.pop("step_s") > 0
+    assert result == {"strategy": "ddp", "steps": 8, "predicted_s": plan.step_s, "notes": []}
+    assert seen.pop("options") == ["ignore::ImportWarning"]
     assert seen == {"arguments": arguments, "bucket_view": True, "buckets": len(plan.buckets)}
     assert len(re.findall(r"Measured step: .* The plan predicted", ran.stderr)) == 1
 
@@ -107,6 +114,9 @@ def test_run_replaces_the_caps_and_leaves_the_rest_to_the_script(odd_workload, t
         ("other model", 2, "the plan was made for another model"),
         ("comm hook", 2, "registers a comm hook of its own"),
         ("no ddp", 0, "the plan was not applied"),
+        ("two models", 0, "the later ones run as the script builds them"),
+        ("unwrapped", 0, "the ranks train apart"),
+        ("fork processes", 2, "starts ranks of its own"),
     ],
 )
 def test_run_says_why_a_plan_cannot_be_applied(way, status, message, odd_workload, tmp_path):
@@ -122,6 +132,8 @@ def test_run_says_why_a_plan_cannot_be_applied(way, status, message, odd_workloa
         pytest.param("no ddp", 2, "built no DistributedDataParallel model", marks=slow),
         pytest.param("fsdp", 2, "trains with FSDP", marks=slow),
         pytest.param("spawn", 2, "starts ranks of its own", marks=slow),
+        pytest.param("fork processes", 2, "starts ranks of its own", marks=slow),
+        pytest.param("unwrapped", 2, "its wrapper is never called", marks=slow),
         pytest.param("no steps", 2, "ended after 0 optimizer steps", marks=slow),
         pytest.param("two steps", 2, "ended after 2 optimizer steps", marks=slow),
         pytest.param("crash", 1, "the script's own fault", marks=slow),
@@ -133,12 +145,22 @@ def test_tune_says_why_a_script_cannot_be_watched(way, status, message, tmp_path
     assert not (tmp_path / "results" / "plan.json").exists()
 
 
+@slow
+def test_a_step_ends_when_all_its_optimizers_have_stepped(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(SCRIPTS)
+    workload = watch_script(Command.parse(["-um", "odd_script", "two optimizers"]), 1, tmp_path / "stand-ins")
+    assert workload.optimizer_s >= 0.2
+    assert re.findall(r"iteration (\d)", capfd.readouterr().err) == list("01234")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["--nproc", "2", "--", "missing.py"], "there is no such script"),
         (["--nproc", "2", "--", "python3", ODD], "leave out 'python3'"),
         (["--nproc", "2", "--", "-m", "no_such_package.train"], "is not a module"),
+        (["--nproc", "2", "--", "-I", ODD], "cannot start Python with '-I'"),
+        (["--nproc", "2", "--", "-u", "-O"], "no script is named"),
         (["--nproc", "0", "--", ODD], "nproc is 0"),
         (["--", ODD], "this needs ranks"),
     ],

@@ -4,12 +4,12 @@ Plain scripts, Lightning, Accelerate and Trainer all end in DDP's constructor, s
 """
 
 import gc
+import importlib.util
 import inspect
 import os
-import runpy
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpsim.errors import InputError
 from ddpsim_torch.base.module_hooks import eager
+from ddpsim_torch.launch.script_family import Family, note_ddp
 
 Construct = Callable[[dict[str, Any]], DistributedDataParallel]
 """Runs DDP's own constructor with these keywords."""
@@ -32,10 +33,10 @@ _OTHER_WRAPPERS = {"FSDPModule": "FSDP", "FullyShardedDataParallel": "FSDP", "De
 class Script:
     """A script with its arguments, as they would follow `python`. A subclass says what happens to its DDP model."""
 
-    def __init__(self, command: Sequence[str]) -> None:
-        self._is_module = command[0] == "-m"
-        self._argv = list(command[self._is_module :])
-        self.name = os.path.basename(self._argv[0])
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = words
+        self.family = Family.inherited()
+        self.name = self.family.name
         self.model: nn.Module | None = None
         """The module that the script gave DDP."""
         self._steps_without_ddp = 0
@@ -48,26 +49,30 @@ class Script:
         """Ends the script."""
         raise NotImplementedError
 
+    def another_model(self, message: str) -> None:
+        """Called before the script builds DDP around a second module."""
+        raise NotImplementedError
+
     def without_ddp(self) -> None:
         """Called once if the script trains, or ends, without a DDP model."""
         raise NotImplementedError
 
     def run(self) -> None:
-        """As `python script.py ARGS` or `python -m module ARGS` would. SystemExit and other exceptions pass."""
-        sys.argv = list(self._argv)
-        sys.path.insert(0, os.getcwd() if self._is_module else os.path.dirname(os.path.realpath(self._argv[0])))
-        with ExitStack() as stack:
-            stack.enter_context(patch.object(DistributedDataParallel, "__init__", self._constructor()))
-            stack.enter_context(patch.object(torch.multiprocessing, "spawn", self._refuse_spawn))
-            self._step_hook = stack.enter_context(register_optimizer_step_pre_hook(eager(self._on_step_without_ddp)))
-            try:
-                if self._is_module:
-                    runpy.run_module(self._argv[0], run_name="__main__", alter_sys=True)
-                else:
-                    runpy.run_path(self._argv[0], run_name="__main__")
-            except SystemExit as stop:
-                if stop.code:
-                    raise
+        """As `python script.py ARGS` or `python -m module ARGS` would. SystemExit and other exceptions pass.
+
+        The patches stay, because the script's threads and exit handlers run after this has returned.
+        """
+        patch.object(DistributedDataParallel, "__init__", self._constructor()).start()
+        patch.object(torch.multiprocessing, "spawn", self._refuse_spawn).start()
+        self._step_hook = register_optimizer_step_pre_hook(eager(self._on_step_without_ddp))
+        try:
+            _run_as_main(self._words)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        finally:
+            if refusal := self.family.first_refusal():  # of a process that the script started
+                self.refuse(refusal)
         if self.model is None and self._steps_without_ddp < STEPS_WITHOUT_DDP:
             self.without_ddp()
 
@@ -80,13 +85,14 @@ class Script:
             del keywords["self"]
             module = keywords.pop("module")
             if self.model not in (None, module):  # trainers wrap the same module anew for each fit
-                self.refuse(
+                self.another_model(
                     f"{self.name} builds several DistributedDataParallel models ({type(self.model).__name__}, then "
-                    f"{type(module).__name__}), and a plan is for one; plan each with ddpsim.record, and apply each "
-                    "plan with ddpsim.wrap"
+                    f"{type(module).__name__}), and a plan is for one"
                 )
+                return stock(ddp, module, **keywords)
             self.model = module
             self._step_hook.remove()
+            note_ddp()
 
             def construct(chosen: dict[str, Any]) -> DistributedDataParallel:
                 stock(ddp, module, **chosen)
@@ -111,10 +117,7 @@ class Script:
             self.without_ddp()
 
     def _refuse_spawn(self, *_: object, **__: object) -> NoReturn:
-        self.refuse(
-            f"{self.name} starts ranks of its own with torch.multiprocessing.spawn, which ddpsim cannot follow; "
-            "make it read RANK and WORLD_SIZE, as under torchrun"
-        )
+        self.refuse(self.family.own_ranks_message("with torch.multiprocessing.spawn"))
 
     @property
     def no_ddp_message(self) -> str:
@@ -122,6 +125,51 @@ class Script:
             f"{self.name} built no DistributedDataParallel model; frameworks build one only on two or more ranks, "
             "with their DDP strategy on (on the CPU, Accelerate needs cpu=True and Trainer use_cpu=True)"
         )
+
+    @property
+    def unwrapped_message(self) -> str:
+        return (
+            f"{self.name} builds DistributedDataParallel, but its wrapper is never called, so no gradient is reduced "
+            "and the ranks train apart; call the wrapper in the loop, and not the model inside it"
+        )
+
+
+def called_since_asked(ddp: DistributedDataParallel) -> bool:
+    """Whether the wrapper's forward has run since the last call of this function, which a hook would not always see.
+
+    Each forward sets this flag to a bool. An int of the same truth means the same to DDP.
+    """
+    flag = ddp.require_forward_param_sync
+    vars(ddp)["require_forward_param_sync"] = int(flag)
+    return isinstance(flag, bool)
+
+
+def _run_as_main(words: Sequence[str]) -> None:
+    """In the real `__main__`, which `python -c` left empty.
+
+    runpy would put the old module back afterwards, and a save from a thread or an exit handler could then not pickle
+    the script's own classes.
+    """
+    main, is_module = vars(sys.modules["__main__"]), words[0] == "-m"
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
+    sys.argv = ["-m", *words[2:]] if is_module else list(words)
+    loader: Any
+    if is_module:
+        spec = importlib.util.find_spec(words[1])
+        if spec is not None and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(f"{words[1]}.__main__")
+        if spec is None or spec.origin is None:
+            raise InputError(f"{words[1]!r} is not a module that Python can run; check the name")
+        loader, sys.argv[0] = spec.loader, spec.origin
+        main.update(__spec__=spec, __package__=spec.parent, __file__=spec.origin, __cached__=spec.cached)
+        code = loader.get_code(spec.name)
+    else:
+        loader = SourceFileLoader("__main__", os.path.abspath(words[0]))
+        main.update(__file__=loader.path, __cached__=None)
+        code = loader.source_to_code(loader.get_data(loader.path), loader.path)
+    main["__loader__"] = loader
+    exec(code, main)
 
 
 def _other_wrapper() -> str | None:
