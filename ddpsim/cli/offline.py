@@ -1,5 +1,6 @@
 """The commands that work from files and presets. They import torch only to estimate a MODEL or to size a job."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,8 @@ import ddpsim
 from ddpsim.cli import options as opt
 from ddpsim.cli.inputs import Inputs, Reader, WhatIf, with_traced_buckets
 from ddpsim.cli.options import Setup, with_flag_groups
-from ddpsim.cli.output import check_outputs, print_json, print_rich, show, tell
+from ddpsim.cli.output import check_outputs, held_warnings, print_json, print_rich, show, show_short, tell, warn_of
+from ddpsim.data.advice import Advice
 from ddpsim.data.plan import Plan
 from ddpsim.data.workload import Workload
 from ddpsim.errors import warn
@@ -19,7 +21,8 @@ from ddpsim.formats.results import advice_document, plan_document, save_csv, tim
 from ddpsim.formats.workload_presets import WORKLOAD_PRESETS
 from ddpsim.planner import advisor
 from ddpsim.strategies.simulation import simulate_traced
-from ddpsim.views.terminal import rows_table, sweep_table
+from ddpsim.views.describe_advice import describe_advice, describe_advice_in_full
+from ddpsim.views.terminal import renderable, rows_table, sweep_table
 
 PlanFile = Annotated[Path | None, Option("--plan", metavar="FILE", help="Use this plan's strategy and buckets.")]
 
@@ -29,24 +32,62 @@ def advise(
     inputs: Inputs,
     setup: Setup,
     what_if: WhatIf,
-    memory: Annotated[
-        str | None, Option("--memory", metavar="80GiB", help="Of one rank's device. By default the workload's GPU's.")
-    ] = None,
+    memory: opt.Memory = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write the best plan.")] = None,
+    report: Annotated[Path | None, Option("--report", metavar="FILE.html", help="Write the advice as a page.")] = None,
+    verbose: opt.Verbose = False,
     as_json: opt.Json = False,
     torch_version: opt.TorchVersion = None,
 ) -> None:
     """Which strategy to use, whether it fits, how fast it will be, and what else would help."""
-    check_outputs(output, inputs=inputs.paths)
+    check_outputs(output, report, inputs=inputs.paths)
+    if output and report and output.resolve() == report.resolve():
+        raise ddpsim.InputError(f"-o and --report both name {output}; give each a file of its own")
+    pages, plan_file = ([output, report], None) if _is_page(output) else ([report], output)
+    with held_warnings() as notes:
+        advice = _advice(inputs, setup, what_if, memory, torch_version)
+    if plan_file and advice.best:
+        advice.best.save(plan_file)
+    elif plan_file:
+        notes.insert(0, f"{plan_file} was not written, because no plan fits")
+    for page in filter(None, pages):
+        _write_page(advice, page)
+    next_steps = _next_steps(advice, plan_file, [*filter(None, pages)])
+    if not as_json and not verbose:
+        show_short(replace(describe_advice(advice), next_steps=next_steps), notes)
+        return
+    warn_of(notes)
+    if as_json:
+        print_json(advice_document(advice))
+    else:
+        print_rich(renderable(replace(describe_advice_in_full(advice), next_steps=next_steps), notes=False))
+
+
+def _advice(inputs: Inputs, setup: Setup, what_if: WhatIf, memory: str | None, torch_version: str | None) -> Advice:
     memory_bytes, keywords = opt.size_bytes("--memory", memory), setup.keywords()
     workload, cluster = inputs.read(setup)
     keywords = with_traced_buckets(workload, keywords) | {"torch_version": torch_version}
-    advice = advisor.advise(*what_if.applied(workload, cluster), memory_bytes=memory_bytes, **keywords)
-    if output and advice.best:
-        advice.best.save(output)
-    elif output:
-        warn(f"{output} was not written, because no plan fits")
-    show(advice, advice_document, as_json=as_json)
+    return advisor.advise(*what_if.applied(workload, cluster), memory_bytes=memory_bytes, **keywords)
+
+
+def _next_steps(advice: Advice, plan_file: Path | None, pages: list[Path]) -> list[str]:
+    written = [*([plan_file] if plan_file and advice.best else []), *pages]
+    steps = [f"Wrote {' and '.join(map(str, written))}."] if written else []
+    if advice.best and plan_file:
+        steps.append("To measure your own script: ddpsim tune -o results -- train.py")
+    elif advice.best:
+        steps.append("Add -o plan.json to save the plan" + ("." if pages else ", or --report advice.html for figures."))
+    return steps
+
+
+def _is_page(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in (".html", ".htm")
+
+
+def _write_page(subject: Advice | Plan, path: Path) -> None:
+    from ddpsim.views.report import write_report  # Plotly is slow to load, and only a page needs it
+
+    write_report(subject, path)
 
 
 @with_flag_groups
@@ -64,7 +105,9 @@ def plan(
     workload, cluster = inputs.read(setup)
     keywords = with_traced_buckets(workload, setup.keywords(strategy))
     result = ddpsim.plan(*what_if.applied(workload, cluster), torch_version=torch_version, **keywords)
-    if output:
+    if output and _is_page(output):
+        _write_page(result, output)
+    elif output:
         result.save(output)
     show(result, plan_document, as_json=as_json)
 
@@ -144,22 +187,29 @@ def sweep(
 def report(
     inputs: Inputs,
     setup: Setup,
+    what_if: WhatIf,
     strategy: opt.Strategy = None,
+    memory: opt.Memory = None,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path("report.html"),
     as_json: opt.Json = False,
     torch_version: opt.TorchVersion = None,
 ) -> None:
-    """Plan, and write one HTML page that works offline."""
-    from ddpsim.views.report import write_report  # Plotly is slow to load, and no other command here needs it
-
+    """Write the advice, or one strategy's plan, as an HTML page that works offline."""
     check_outputs(output, inputs=inputs.paths)
-    workload, cluster = inputs.read(setup)
-    keywords = with_traced_buckets(workload, setup.keywords(strategy))
-    result = ddpsim.plan(workload, cluster, torch_version=torch_version, **keywords)
-    write_report(result, output)
+    subject: Advice | Plan
+    if strategy is None:
+        subject = _advice(inputs, setup, what_if, memory, torch_version)
+        document = plan_document(subject.closest) | advice_document(subject)
+    else:
+        workload, cluster = what_if.applied(*inputs.read(setup))
+        keywords = with_traced_buckets(workload, setup.keywords(strategy))
+        workload = advisor.with_memory(workload, cluster, opt.size_bytes("--memory", memory))
+        subject = ddpsim.plan(workload, cluster, torch_version=torch_version, **keywords)
+        document = plan_document(subject)
+    _write_page(subject, output)
     tell(f"Wrote {output}")
     if as_json:
-        print_json(plan_document(result))
+        print_json(document)
 
 
 @with_flag_groups

@@ -38,6 +38,10 @@ JobName = Annotated[
 ]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Json = Annotated[bool, _flag("--json", None, "Print one JSON object and nothing else.")]
+Verbose = Annotated[bool, _flag("--verbose", None, "Also print the details and the routine notes.")]
+Memory = Annotated[
+    str | None, _flag("--memory", None, "Of one rank's device. By default the workload's GPU's.", "80GiB")
+]
 WorldSize = Annotated[int | None, _flag("--world-size", None, "The number of ranks to predict for.", "N")]
 Strategy = Annotated[
     str | None,

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from ddpsim.errors import DdpsimWarning, InputError, printable, warn
 from ddpsim.formats.files import check_writable
 from ddpsim.formats.results import advice_document, plan_document, validation_document
 from ddpsim.views.describe_results import describe_further, describe_plan
-from ddpsim.views.terminal import renderable
+from ddpsim.views.description import Description
+from ddpsim.views.terminal import renderable, shortened
 from ddpsim_torch.launch.environment import launched_rank
 
 
@@ -42,6 +44,35 @@ def show(value: Any, document: Callable[[Any], dict[str, Any]], *, as_json: bool
         print_json(document(value))
     else:
         print_rich(renderable(value, notes=False))
+
+
+def show_short(description: Description, other_notes: Iterable[str] = ()) -> None:
+    """Prints a short answer, and as many of its warnings as leave it short. `other_notes` are from `held_warnings`."""
+    known = set(map(printable, [*description.notes, *(description.more.notes if description.more else ())]))
+    others = [note for note in dict.fromkeys(other_notes) if note not in known]
+    short = shortened(replace(description, notes=[*others, *description.notes]), "--verbose")
+    warn_of(short.notes)
+    print_rich(renderable(short, notes=False))
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Keeps ddpsim's warnings back in a list, for the caller to show. After an error they are shown at once."""
+    show_other, held = warnings.showwarning, list[str]()
+
+    def hold(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, DdpsimWarning):
+            held.append(str(message))
+        else:
+            show_other(message, category, *place, **more)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = hold
+            yield held
+    except BaseException:
+        warn_of(held)
+        raise
 
 
 def show_tuned(plan: Plan, validation: Validation, advice: Advice | None = None, *, as_json: bool) -> None:

@@ -1,67 +1,18 @@
 """Which strategy to use: each one's best plan, whether it fits in memory, and what else would make the step faster.
 
-An *option* is one strategy at its best. Options compute the same thing, so the fastest one that fits is simply the
-best. A *lever* is a further change that has a price, such as a larger batch or 16-bit sums, and is the user's to weigh.
+An *option* is one strategy at its best. Options compute the same thing, so only speed and memory decide among them.
+A *lever* is a further change that has a cost, such as a larger batch or 16-bit sums, and is the user's to weigh.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.display import Displayed
-from ddpsim.data.gpus import gpu_spec_of
+from ddpsim.data.memory_limit import MemoryLimit
 from ddpsim.data.plan import Lever, Plan
 from ddpsim.data.workload import Workload
-from ddpsim.units import format_bytes
-
-ALLOCATOR_SHARE = 0.05
-"""PyTorch's allocator holds more than its tensors do, because freed blocks are split and cached."""
-RUNTIME_BYTES = 2 * 2**30
-"""The CUDA context, the libraries' workspaces and NCCL's buffers, on a large GPU."""
-_MAX_RUNTIME_SHARE = 0.1
-"""A small GPU has a smaller context, and fewer NCCL channels."""
-
-
-@dataclass(frozen=True)
-class MemoryLimit:
-    """The memory of one rank's device, and how much of it tensors can have."""
-
-    memory_bytes: int
-    on_gpu: bool = True
-
-    @staticmethod
-    def of(workload: Workload) -> "MemoryLimit | None":
-        """That of the workload's own GPU. None where that is not known."""
-        gpu = workload.gpu or gpu_spec_of(workload.device)
-        return MemoryLimit(gpu.memory_bytes, workload.device != "cpu") if gpu and gpu.memory_bytes else None
-
-    @property
-    def runtime_bytes(self) -> int:
-        return min(RUNTIME_BYTES, round(_MAX_RUNTIME_SHARE * self.memory_bytes)) if self.on_gpu else 0
-
-    @property
-    def usable_bytes(self) -> int:
-        return round((1 - ALLOCATOR_SHARE) * self.memory_bytes) - self.runtime_bytes
-
-    @property
-    def room(self) -> str:
-        """In a sentence."""
-        runtime = f", and {format_bytes(self.runtime_bytes)} for the CUDA context and NCCL" if self.on_gpu else ""
-        return (
-            f"Tensors may take {format_bytes(self.usable_bytes)} of the {format_bytes(self.memory_bytes)} on each "
-            f"rank. That leaves {ALLOCATOR_SHARE:.0%} for the allocator{runtime}."
-        )
-
-
-def memory_caveat(workload: Workload, peak_memory_bytes: int | None) -> str | None:
-    """The warning for a plan that cannot fit on the workload's own GPU."""
-    limit = MemoryLimit.of(workload)
-    if limit is None or peak_memory_bytes is None or peak_memory_bytes <= limit.usable_bytes:
-        return None
-    return (
-        f"This plan does not fit in memory: it needs {format_bytes(peak_memory_bytes)}. {limit.room} "
-        "`ddpsim advise` finds what does fit."
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +20,17 @@ class Option:
     """One strategy's fastest plan that fits; or if none fits, its plan that needs the least memory."""
 
     plan: Plan
-    fits: bool | None
-    """None where the plan's memory or the device's is not known."""
+    recipe: dict[str, Any] | None = None
+    """From `advise_config`: the keywords of `estimate_config`, and `accumulation_steps`."""
+    mfu: float | None = None
+    """From `advise_config`: the share of the GPUs' peak FLOPs that the model's own make up."""
+    hours: float | None = None
+    gpu_hours: float | None = None
+    """From `advise_config` with `tokens`: what the whole training takes."""
+
+    @property
+    def fits(self) -> bool | None:
+        return self.plan.fits
 
     @property
     def strategy(self) -> str:
@@ -109,12 +69,22 @@ class Option:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Advice(Displayed):
+    """What `advise` answers: one recommendation, each strategy's option, and what else would help.
+
+    Print it, or leave it as a notebook cell's value. `best` is a `Plan` to save or to give to `prepare`, and is None if
+    nothing fits; `remedies` then says what would. `figures.write_report(advice, path)` writes it all as one page.
+
+        advice = ddpsim.advise(workload, cluster)
+        for option in advice.options:
+            print(option.strategy, option.step_s, option.fits)
+    """
+
     verdict: str
     """The one recommendation, in a few sentences."""
     best: Plan | None
-    """The fastest plan that fits and leaves the arithmetic alone."""
+    """The plan to use. It fits, leaves the arithmetic alone, and no other is faster by a gain that can be resolved."""
     options: tuple[Option, ...]
-    """DDP's first. A strategy that the workload cannot be planned for is left out, with a note."""
+    """In the registry's order. A strategy that the workload cannot be planned for is left out, with a note."""
     levers: tuple[Lever, ...] = ()
     """Largest gain first."""
     remedies: tuple[str, ...] = ()
@@ -123,8 +93,25 @@ class Advice(Displayed):
     keywords: dict[str, Any] = field(default_factory=dict)
     """Those that `advise` was given."""
     notes: tuple[str, ...] = ()
+    code: str | None = None
+    """What to paste, where that is more than `best.code()`."""
+    tried: tuple[Any, ...] = ()
+    """From `advise_config`: the recipes that were tried, for its figure."""
     workload: Workload
     cluster: Cluster
 
+    @property
+    def closest(self) -> Plan:
+        """The best plan, or if nothing fits, the one that needs the least memory."""
+        return self.best or leanest_of(self.options).plan
+
+    def code_of(self, plan: Plan) -> str:
+        """What to paste for one of the options' plans."""
+        return self.code if self.code and plan is self.best else plan.code()
+
     def __repr__(self) -> str:
         return f"<Advice for {self.workload.name!r}: {self.best.strategy if self.best else 'nothing fits'}>"
+
+
+def leanest_of(options: Sequence[Option]) -> Option:
+    return min(options, key=lambda option: option.peak_memory_bytes or 0)

@@ -9,6 +9,7 @@ from typing import Any
 from ddpsim.data.checks import check_choice, check_seconds
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.display import Displayed
+from ddpsim.data.memory_limit import fits
 from ddpsim.data.settings import BASELINE, CAP_KEYWORDS, BucketSettings, Settings
 from ddpsim.data.timeline import Bucket, Interval
 from ddpsim.data.workload import Gradient, Workload
@@ -118,6 +119,11 @@ class Plan(Displayed):
     @property
     def deterministic(self) -> bool:
         return self.settings.deterministic
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether it fits on the workload's GPU. None where the plan's memory or the device's is not known."""
+        return fits(self.workload, self.peak_memory_bytes)
 
     @property
     def default_step_s(self) -> float:

@@ -27,7 +27,7 @@ PLACEMENT_KEYWORDS = ("device_ids", "output_device", "process_group", "device_me
 """They belong to one process, so no plan remembers them."""
 MODE_KEYWORDS = ("deterministic", "bucketing", "compression", "microbatches")
 """What ddpsim adds to stock DDP's keywords."""
-WHERE_THE_PLAN_IS = "# plan: from ddpsim.plan(), or ddpsim.Plan.load() of what `ddpsim plan -o` wrote"
+WHERE_THE_PLAN_IS = '# plan = ddpsim.Plan.load("plan.json")'
 
 _Same = TypeVar("_Same", bound="Settings")
 _Bucketed = TypeVar("_Bucketed", bound="BucketSettings")
@@ -201,6 +201,10 @@ class BucketSettings(Settings):
         if self.bucket_cap_mb_list:
             return f"list of {len(self.bucket_cap_mb_list)} caps"
         return "" if self.bucket_cap_mb is None else f"{self.bucket_cap_mb:g} MiB cap"
+
+
+def compression_for(reduce_dtype: object) -> Compression | None:
+    return next((name for name, dtype in COMPRESSED_DTYPES.items() if dtype == reduce_dtype), None)
 
 
 def caps_bytes_of(cap_kwargs: Mapping[str, Any]) -> tuple[int, ...]:

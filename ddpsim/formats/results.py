@@ -5,7 +5,7 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ddpsim.data.advice import Advice
+from ddpsim.data.advice import Advice, Option
 from ddpsim.data.plan import Plan
 from ddpsim.data.timeline import Timeline
 from ddpsim.data.validation import Validation
@@ -48,6 +48,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "lower_bound_s": plan.lower_bound_s,
         "ddp_kwargs": plan.settings.stock_ddp_kwargs(plan.workload),
         "code": plan.code(),
+        "fits": plan.fits,
         "deterministic": plan.deterministic,
         "world_size": plan.cluster.world_size,
         "verdict": plan.verdict,
@@ -60,16 +61,21 @@ def plan_document(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _option_document(option: Option) -> dict[str, Any]:
+    document = _step_document(option.plan) | _fields(option, "fits", "efficiency", "samples_per_s", "tokens_per_s")
+    of_recipe = _fields(option, "recipe", "mfu", "hours", "gpu_hours")
+    return document | {name: value for name, value in of_recipe.items() if value is not None}
+
+
 def advice_document(advice: Advice) -> dict[str, Any]:
-    rates = ("fits", "efficiency", "samples_per_s", "tokens_per_s")
     return {
         "verdict": advice.verdict,
         "best": advice.best and advice.best.strategy,
-        "code": advice.best and advice.best.code(),
+        "code": advice.best and advice.code_of(advice.best),
         "world_size": advice.cluster.world_size,
         "memory_bytes": advice.limit and advice.limit.memory_bytes,
         "usable_bytes": advice.limit and advice.limit.usable_bytes,
-        "options": [_step_document(each.plan) | _fields(each, *rates) for each in advice.options],
+        "options": [_option_document(option) | {"code": advice.code_of(option.plan)} for option in advice.options],
         "levers": [_fields(lever, "change", "step_s", "step_range_s", "speedup", "cost") for lever in advice.levers],
         "remedies": advice.remedies,
         "notes": advice.notes,

@@ -1,4 +1,4 @@
-"""`ddpsim.advise`: plans every strategy, picks the fastest that fits, and prices what else could be changed.
+"""`ddpsim.advise`: plans every strategy, recommends one, and prices what else could be changed.
 
 Everything here is asked of the planner and the simulator through a strategy's settings. Where there are many
 candidates, one simulated step each sorts them, and only the winner is planned in full.
@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ddpsim.data.advice import Advice, MemoryLimit, Option, memory_caveat
+from ddpsim.data.advice import Advice, Option, leanest_of
 from ddpsim.data.checks import MAX_BYTES, check_number, check_type
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.gpus import gpu_spec_of
+from ddpsim.data.memory_limit import MemoryLimit, fits
 from ddpsim.data.model import GpuSpec
 from ddpsim.data.plan import Lever, Plan
 from ddpsim.data.settings import BASELINE, Settings
@@ -41,44 +42,54 @@ _MAX_WORLD_SIZE = 2**14
 def advise(workload: Workload, cluster: Cluster, *, memory_bytes: float | None = None, **keywords: Any) -> Advice:
     """Which strategy to use, whether it fits, how fast it will be, and what else would help.
 
-    `memory_bytes` is that of one rank's device, by default the workload's GPU's. The other keywords are those of
-    `plan`, and each goes to the strategies that take it. The advice's `notes` are also raised as warnings.
+    It plans every strategy, and recommends the fastest that fits. A gain that is too small for the prediction to
+    resolve goes to stock PyTorch: to DDP first, and then to FSDP2. The advice's `notes` are also raised as warnings.
+
+    Keywords:
+        memory_bytes: The memory of one rank's device. By default it is that of the workload's GPU.
+        Any of `plan`'s but `strategy`: Each goes to the strategies that take it. `compression` and `reduce_dtype` stand
+            for each other, so that all strategies round alike. A bucket size is taken as the script's present one.
+
+    Example:
+        workload, cluster = ddpsim.Workload.preset("decoder-7b"), ddpsim.Cluster.preset("a100-infiniband")
+        advice = ddpsim.advise(workload, cluster.resized(16), memory_bytes=40 * 2**30)
+        print(advice)
+        advice.best.save("plan.json")  # best is None if nothing fits
     """
     check_type("workload", workload, Workload)
     check_type("cluster", cluster, Cluster)
-    if memory_bytes is not None:
-        check_number("memory_bytes", memory_bytes, low=2**20, high=MAX_BYTES, unit=" of bytes, such as 80 * 2**30,")
-        workload = _with_memory(workload, cluster, int(memory_bytes))
-    advisor = Advisor(workload, cluster, keywords)
-    options, notes = advisor.options()
-    usable = [option for option in options if option.fits is not False]
-    best = min(usable, key=lambda option: option.step_s, default=None)
-    leanest = min(options, key=lambda option: option.peak_memory_bytes or 0)
-    shown = (best or leanest).plan
-    notes += (
-        shown.notes
-        if best
-        else [note for note in shown.notes if note != memory_caveat(workload, shown.peak_memory_bytes)]
-    )
-    if shown.peak_memory_bytes is None:
-        notes.append("Memory was not checked: the workload does not record its activations. Profile it again.")
-    elif advisor.limit is None:
-        notes.append("Memory was not checked: the device's is not known. Give memory_bytes, or --memory.")
-    advice = Advice(
-        verdict=verdicts.among_options(best, options, leanest, advisor.limit),
-        best=best.plan if best else None,
-        options=tuple(options),
-        levers=advisor.levers(best, usable) if best else (),
-        remedies=() if best else tuple(advisor.remedies(options, leanest.plan)),
-        limit=advisor.limit,
-        keywords=keywords,
-        notes=tuple(notes),
-        workload=workload,
-        cluster=cluster,
-    )
+    workload = with_memory(workload, cluster, memory_bytes)
+    options, notes = Advisor(workload, cluster, keywords).options()
+    advice = advice_of(options, keywords=keywords, notes=notes)
     for note in advice.notes:
         warn(note)
     return advice
+
+
+def advice_of(options: Sequence[Option], *, keywords: Mapping[str, Any], notes: Sequence[str] = ()) -> Advice:
+    """The advice among options that are planned already. Their workloads may differ, if a step does the same work."""
+    best = verdicts.recommended(option.plan for option in options)
+    chosen = next((option for option in options if option.plan is best), None) or leanest_of(options)
+    plan = chosen.plan
+    advisor = Advisor(plan.workload, plan.cluster, keywords)
+    alike = [option for option in options if option.plan.workload == plan.workload]
+    notes = [*notes, *(note for note in plan.notes if note != verdicts.too_large(plan))]
+    if plan.peak_memory_bytes is None:
+        notes.append("Memory was not checked: the workload does not record its activations. Profile it again.")
+    elif advisor.limit is None:
+        notes.append("Memory was not checked: the device's is not known. Give memory_bytes, or --memory.")
+    return Advice(
+        verdict=verdicts.among_options(best, options),
+        best=best,
+        options=tuple(options),
+        levers=advisor.levers(chosen, [option for option in alike if option.fits is not False]) if best else (),
+        remedies=() if best else tuple(advisor.remedies(alike, plan)),
+        limit=advisor.limit,
+        keywords=dict(keywords),
+        notes=tuple(notes),
+        workload=plan.workload,
+        cluster=plan.cluster,
+    )
 
 
 @dataclass(frozen=True)
@@ -95,18 +106,26 @@ class Advisor:
 
     def options(self) -> tuple[list[Option], list[str]]:
         """Each strategy's option, and a note for each that has none."""
-        ddp, *others = settings_of_each(self.keywords)
-        options, notes = [self.option(ddp)], []
-        for settings in others:
+        options, notes = list[Option](), list[str]()
+        ddp_settings, ddp = None, None
+        for settings in settings_of_each(self.keywords):
             try:
-                options.append(self.option(settings, options[0].plan if as_ddp(settings) == ddp else None))
+                if self.keywords.get("deterministic") and not settings.deterministic:
+                    raise InputError("it has no deterministic mode")
+                options.append(self.option(settings, ddp if as_ddp(settings) == ddp_settings else None))
             except InputError as error:
+                if settings.strategy == BASELINE and not self.workload.param_dtype:
+                    raise
                 notes.append(f"{title_of(settings.strategy, first=True)} was left out: {error}")
+            else:
+                if settings.strategy == BASELINE:
+                    ddp_settings, ddp = settings, options[-1].plan
+        if not options:
+            raise InputError(notes[-1])
         return options, notes
 
     def option(self, settings: Settings, ddp: Plan | None = None) -> Option:
-        plan = quiet_plan(self.workload, self.cluster, settings, self.keywords.get("torch_version"), ddp)
-        return Option(plan, self._fits(plan))
+        return Option(quiet_plan(self.workload, self.cluster, settings, self.keywords.get("torch_version"), ddp))
 
     def levers(self, best: Option, usable: Sequence[Option]) -> tuple[Lever, ...]:
         found = [self._accumulation(best, usable), self._rounded_gradients(best, usable)]
@@ -145,10 +164,8 @@ class Advisor:
         version = self.keywords.get("torch_version")
         return simulate_settings(self.workload, self.cluster, settings, "step", torch_version=version)
 
-    def _fits(self, step: Plan | Timeline) -> bool | None:
-        if self.limit is None or step.peak_memory_bytes is None:
-            return None
-        return step.peak_memory_bytes <= self.limit.usable_bytes
+    def _fits(self, step: Timeline) -> bool | None:
+        return fits(self.workload, step.peak_memory_bytes)
 
     def _best_with(self, best: Option, changes: Mapping[Option, Mapping[str, Any]]) -> Option | None:
         """The option that does best under its change, planned anew. Another strategy than `best`'s must earn it."""
@@ -209,7 +226,7 @@ class Advisor:
 
     def _faster_link(self, best: Option) -> Lever | None:
         changed = replace(self, cluster=self.cluster.scaled(bandwidth=FASTER_LINK))._best_with(best, {best: {}})
-        cost = f"a faster link: other hardware, with {FASTER_LINK:g} times the bandwidth"
+        cost = "other hardware, with a faster link"
         return _lever(f"bandwidth={FASTER_LINK:g}", changed, best, cost) if changed else None
 
     def _more_ranks(self, plan: Plan) -> str | None:
@@ -277,10 +294,13 @@ def _spelled(keywords: Mapping[str, Any]) -> str:
     )
 
 
-def _with_memory(workload: Workload, cluster: Cluster, memory_bytes: int) -> Workload:
+def with_memory(workload: Workload, cluster: Cluster, memory_bytes: float | None) -> Workload:
     """The planner reads the limit from the workload's GPU, whose other figures set prices and so must stay."""
+    if memory_bytes is None:
+        return workload
+    check_number("memory_bytes", memory_bytes, low=2**20, high=MAX_BYTES, unit=" of bytes, such as 80 * 2**30,")
     gpu = workload.gpu or gpu_spec_of(workload.device) or gpu_spec_of(cluster.device) or GpuSpec()
-    return replace(workload, gpu=replace(gpu, memory_bytes=memory_bytes))
+    return replace(workload, gpu=replace(gpu, memory_bytes=int(memory_bytes)))
 
 
 def _with_activations(workload: Workload, share: float) -> Workload:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ddpsim.data.advice import memory_caveat
 from ddpsim.data.checks import check_type
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, YOUR_SETTING, Baseline, Lever, Plan
@@ -74,7 +73,9 @@ def quiet_plan(
         strategy = strategy_for(workload, cluster, settings, torch_version=torch_version)
         if settings.strategy != BASELINE:
             ddp = ddp or planned(as_ddp(settings), None)
-        return _plan_caps(strategy, ddp) if isinstance(strategy, BucketStrategy) else _plan_settings(strategy, ddp)
+        found = _plan_caps(strategy, ddp) if isinstance(strategy, BucketStrategy) else _plan_settings(strategy, ddp)
+        too_large = verdicts.too_large(found)
+        return replace(found, verdict=too_large, notes=(*found.notes, too_large)) if too_large else found
 
     return planned(settings, ddp)
 
@@ -103,7 +104,7 @@ def _plan_caps(strategy: BucketStrategy[Any], ddp: Plan | None) -> Plan:
     found = search.plan(chosen, own if ddp else usual | own, _baselines_of(ddp))
     found = replace(found, switches=search.switches([chosen, *usual.values()]))
     if ddp:
-        return replace(found, verdict=verdicts.against_ddp(found, ddp, search.resolution))
+        return replace(found, verdict=verdicts.against_ddp(found, ddp))
     return replace(found, verdict=verdicts.against_current_caps(found, search.best_s))
 
 
@@ -127,7 +128,7 @@ def _plan_settings(given: AnyStrategy, ddp: Plan | None) -> Plan:
         for name in given.baselines()
     ]
     found = _plan_of(best, best.layout, best.settings, stressed_s(best), [*_baselines_of(ddp), *own])
-    return replace(found, verdict=verdicts.against_ddp(found, ddp, resolution), searched=given.searched)
+    return replace(found, verdict=verdicts.against_ddp(found, ddp), searched=given.searched)
 
 
 def _baselines_of(ddp: Plan | None) -> list[Baseline]:
@@ -155,7 +156,6 @@ def _plan_of(
     """A plan that still lacks its verdict."""
     execution = strategy.execute(layout)
     timeline = strategy.timeline(execution, PLAN)
-    too_large = memory_caveat(strategy.workload, timeline.peak_memory_bytes)
     return Plan(
         settings=settings,
         searched=strategy.searched,
@@ -170,7 +170,7 @@ def _plan_of(
         baselines=tuple(replace(each, step_s=_unless_tied(each.step_s, timeline.step_s)) for each in baselines),
         stressed_s=stressed_s,
         torch_version=strategy.torch_version,
-        notes=(*timeline.notes, *filter(None, [too_large]), *strategy.plan_notes()),
+        notes=(*timeline.notes, *strategy.plan_notes()),
         assumptions=timeline.assumptions,
         workload=strategy.workload,
         cluster=strategy.cluster,

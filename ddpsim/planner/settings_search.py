@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ddpsim.data.advice import MemoryLimit
+from ddpsim.data.memory_limit import MemoryLimit
 from ddpsim.data.settings import Settings
 from ddpsim.planner.search import TIE
 from ddpsim.strategies.base import AnyStrategy, Keywords

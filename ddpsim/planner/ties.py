@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ddpsim.data.advice import MemoryLimit
 from ddpsim.data.buckets import Caps, Layout
+from ddpsim.data.cluster import Cluster
+from ddpsim.data.memory_limit import MemoryLimit
 from ddpsim.data.settings import DEFAULT_CAPS_BYTES
+from ddpsim.data.timeline import Interval
 from ddpsim.planner.search import TIE, Scorer
 from ddpsim.simulator.fast_engine import step_seconds
 from ddpsim.simulator.schedule import Collective
@@ -85,14 +87,21 @@ class _Deferred(Mapping[str, float]):
 
 def resolution_of(strategy: Strategy[Any, Any], default_layout: Any) -> float:
     """The smallest gain that can be trusted, as a share of the step. Zero for a cluster that is given as exact."""
-    cluster = strategy.cluster
-    if not (cluster.assumed or cluster.spread or cluster.uncertainty):
+    if is_exact(strategy.cluster):
         return 0.0
     schedule = strategy.schedule(default_layout)
     step_s = step_seconds(schedule)
     communication_s = sum(task.idle_s for task in schedule.tasks if isinstance(task, Collective))
     exposed_s = min(max(step_s - strategy.workload.compute_s, 0.0), communication_s)
-    low_s, high_s = strategy.prices.step_range_s(step_s, communication_s, exposed_s)
+    return resolution_within(strategy.prices.step_range_s(step_s, communication_s, exposed_s), step_s)
+
+
+def is_exact(cluster: Cluster) -> bool:
+    return not (cluster.assumed or cluster.spread or cluster.uncertainty)
+
+
+def resolution_within(step_range_s: Interval, step_s: float) -> float:
+    low_s, high_s = step_range_s
     half_width = (high_s - low_s) / (2 * step_s) if step_s else 0.0
     return min(max(_RANGE_SHARE * half_width, LEAST_RESOLUTION), MOST_RESOLUTION)
 

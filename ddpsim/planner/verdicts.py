@@ -1,14 +1,19 @@
-"""Every verdict, of a plan and of advice: what to do, and what limits the step."""
+"""Every verdict: which plan to use, in one function, and the sentences that say so and what limits the step.
 
-from collections.abc import Sequence
+The terminal, JSON, notebooks, the report and `tune` all take the choice from `recommended`.
+"""
+
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ddpsim.data.advice import MemoryLimit, Option
+from ddpsim.data.advice import Option, leanest_of
+from ddpsim.data.memory_limit import MemoryLimit
 from ddpsim.data.overheads import spelled
-from ddpsim.data.plan import BEST_CAP, DEFAULT, YOUR_SETTING, Baseline, Plan
+from ddpsim.data.plan import BEST_CAP, DEFAULT, YOUR_SETTING, Baseline, Lever, Plan
 from ddpsim.data.settings import BASELINE, BucketSettings
-from ddpsim.data.timeline import Timeline
+from ddpsim.data.timeline import Interval, Timeline
+from ddpsim.planner.ties import is_exact, resolution_within
 from ddpsim.simulator.results import CriticalPath
 from ddpsim.strategies import STRATEGIES
 from ddpsim.strategies.base import AnyStrategy
@@ -22,7 +27,26 @@ _MINOR_SHARE = 0.05
 """Of the step. Communication that takes no more than this does not limit it."""
 _HOST_BOUND_IDLE_SHARE = 0.15
 _HOST_BOUND_BUSY_SHARE = 0.5
-_SMALL_GAIN = 0.05
+
+
+def recommended(plans: Iterable[Plan]) -> Plan | None:
+    """The plan to use, of one for each strategy. None if none fits in memory.
+
+    DDP comes first, then stock PyTorch's other strategies, and ddpsim's own last. A later plan wins only by a gain that
+    the prediction can resolve.
+    """
+    fitting = [plan for plan in plans if plan.fits is not False]
+    best = None
+    for plan in sorted(fitting, key=lambda plan: (plan.strategy != BASELINE, not STRATEGIES[plan.strategy].is_stock)):
+        if best is None or _gain(plan.step_s, best.step_s) > max(_resolution(plan), _resolution(best)):
+            best = plan
+    return best
+
+
+def _resolution(plan: Plan) -> float:
+    if is_exact(plan.cluster) or plan.step_range_s is None:
+        return WORTHWHILE_GAIN
+    return resolution_within(plan.step_range_s, plan.step_s)
 
 
 def title_of(strategy: str, *, first: bool = False) -> str:
@@ -45,6 +69,31 @@ def keeps_buckets(plan: Plan) -> bool:
     return plan.strategy == BASELINE and _gain(plan.step_s, current_of(plan).step_s) <= WORTHWHILE_GAIN
 
 
+def advised_switch(plan: Plan) -> Lever | None:
+    """The switch that leads a DDP plan's verdict, where that gains much and other buckets do not."""
+    switch = min(plan.switches, key=lambda each: each.step_s, default=None)
+    leads = switch and keeps_buckets(plan) and _gain(switch.step_s, current_of(plan).step_s) > _LARGE_GAIN
+    return switch if leads else None
+
+
+def advised_range_s(plan: Plan) -> Interval | None:
+    """Of the step that the verdict promises. A switch's is as uncertain as the plan's."""
+    if not (switch := advised_switch(plan)) or plan.step_range_s is None:
+        return plan.step_range_s
+    low_s, high_s = (seconds * switch.step_s / plan.step_s for seconds in plan.step_range_s)
+    return low_s, high_s
+
+
+def too_large(plan: Plan) -> str | None:
+    """The verdict and the warning of a plan that does not fit."""
+    if plan.fits is not False:
+        return None
+    return (
+        f"This plan does not fit in memory: it {needs(plan)} on each rank, and {_room(plan)}. "
+        "`ddpsim advise` finds what does fit."
+    )
+
+
 def against_current_caps(plan: Plan, best_s: float) -> str:
     """The verdict of a DDP plan. `best_s` is the fastest step that was found, chosen or not."""
     chosen, best_cap, current = plan.settings, plan.baseline(BEST_CAP), current_of(plan)
@@ -60,9 +109,7 @@ def against_current_caps(plan: Plan, best_s: float) -> str:
         alternative = f" Plain {cap} is only {_percent(gap)} slower." if gap < 2 * WORTHWHILE_GAIN else ""
         return f"Use {_buckets(plan)}: {saving}{alternative}"
 
-    switch = min(plan.switches, key=lambda each: each.step_s, default=None)
-    switch_gain = _gain(switch.step_s, current.step_s) if switch else 0.0
-    if switch and switch_gain > _LARGE_GAIN:
+    if switch := advised_switch(plan):
         saving = _saving(switch.step_s, current.step_s, now)
         return f"Keep the buckets, and set {switch.change} ({switch.caveat}): {saving}"
     if (gain := _gain(best_s, current.step_s)) <= 1e-9:
@@ -74,44 +121,60 @@ def against_current_caps(plan: Plan, best_s: float) -> str:
             f"the best buckets save {_percent(gain)} over {now} in simulation, which is less than a prediction from "
             "these inputs can resolve."
         )
-    if switch and switch_gain > 2 * WORTHWHILE_GAIN:
+    switch = min(plan.switches, key=lambda each: each.step_s, default=None)
+    if switch and (switch_gain := _gain(switch.step_s, current.step_s)) > 2 * WORTHWHILE_GAIN:
         return f"Change nothing in the buckets: {reason} Setting {switch.change} may save {_percent(switch_gain)}."
     return f"Change nothing: {reason}"
 
 
-def against_ddp(plan: Plan, best_ddp: Plan, resolution: float) -> str:
+def against_ddp(plan: Plan, ddp: Plan) -> str:
     """The verdict of any other strategy's plan, which is held against the best that DDP can do."""
-    what, step_s, ddp = title_of(plan.strategy), plan.step_s, format_seconds(best_ddp.step_s)
-    if (gain := _gain(step_s, best_ddp.step_s)) > max(resolution, WORTHWHILE_GAIN):
-        return f"Use {what} with {_buckets(plan)}: {_saving(step_s, best_ddp.step_s, 'the best DDP plan')}"
-    how = "DDP is faster" if gain < 0 else "DDP is about as fast"
-    times = f"its best plan takes {ddp}, and {what} {format_seconds(step_s)}"
-    return f"{how}: {times}. Shard only if DDP does not fit in memory."
-
-
-def among_options(best: Option | None, options: Sequence[Option], leanest: Option, limit: MemoryLimit | None) -> str:
-    usable = format_bytes(limit.usable_bytes) if limit else ""
-    ddp = options[0]
-    if best is None:
-        return (
-            f"Nothing fits: even {title_of(leanest.strategy)} {needs(leanest.plan)} on each rank, "
-            f"and there is room for {usable}."
-        )
-    if best is ddp:
-        others = [option for option in options[1:] if option.fits is not False]
-        return f"Use DDP{': no other strategy is faster' if others else ''}. {ddp.plan.verdict}"
-    text = f"Use {title_of(best.strategy)}: a step takes {format_seconds(best.step_s)}"
+    what, step = title_of(plan.strategy), format_seconds(plan.step_s)
     if ddp.fits is False:
-        return (
-            f"{text} and {needs(best.plan)} on each rank. "
-            f"DDP does not fit: it {needs(ddp.plan)}, and there is room for {usable}."
-        )
-    text += f" instead of {format_seconds(ddp.plan.default_step_s)} with DDP's default"
-    if ddp.step_s < ddp.plan.default_step_s:
-        text += f", or {format_seconds(ddp.step_s)} with its best buckets"
-    if (gain := -_gain(ddp.step_s, best.step_s)) < _SMALL_GAIN:
-        return f"{text}. DDP is only {gain:.1%} slower, so staying with it costs little."
-    return f"{text}."
+        return f"Use {what} with {_buckets(plan)}: the step takes {step}. {_ddp_is_too_large(ddp)}"
+    if plan.workload.param_dtype:
+        return f"Use {what} with {_buckets(plan)}: the step takes {step}. DDP cannot keep master weights."
+    if recommended([ddp, plan]) is plan:
+        return f"Use {what} with {_buckets(plan)}: {_saving(plan.step_s, ddp.step_s, 'the best DDP plan')}"
+    how = "DDP is faster" if ddp.step_s < plan.step_s else "DDP is about as fast"
+    return (
+        f"{how}: its best plan takes {format_seconds(ddp.step_s)}, and {what} {step}. Use {what} only to save memory."
+    )
+
+
+def among_options(best: Plan | None, options: Sequence[Option]) -> str:
+    """The verdict of advice. `best` is what `recommended` chose."""
+    if best is None:
+        leanest = leanest_of(options).plan
+        return f"Nothing fits: even {title_of(leanest.strategy)} {needs(leanest)} on each rank, and {_room(leanest)}."
+    fitting = [option.plan for option in options if option.fits is not False]
+    fastest, tie = min(fitting, key=lambda plan: plan.step_s), ""
+    if fastest.step_s < best.step_s:
+        gain = _percent(_gain(fastest.step_s, best.step_s))
+        tie = f"{title_of(fastest.strategy)} saves {gain}, which is less than the prediction can resolve"
+    if best.strategy == BASELINE:
+        reason = f": {tie or 'no other strategy is faster'}" if len(fitting) > 1 else ""
+        return f"Use DDP{reason}. {best.verdict}"
+
+    text = f"Use {title_of(best.strategy)}: a step takes {format_seconds(best.step_s)}"
+    ddp = next((option.plan for option in options if option.strategy == BASELINE), None)
+    if ddp is None:
+        text += "."
+    elif ddp.fits is False:
+        text += f" and {needs(best)} on each rank. {_ddp_is_too_large(ddp)}"
+    else:
+        text += f" instead of {format_seconds(ddp.default_step_s)} with DDP's default"
+        text += f", or {format_seconds(ddp.step_s)} with its best buckets." if ddp.step_s < ddp.default_step_s else "."
+    return f"{text} {tie[0].upper()}{tie[1:]}." if tie else text
+
+
+def _ddp_is_too_large(ddp: Plan) -> str:
+    return f"DDP does not fit: it {needs(ddp)}, and {_room(ddp)}."
+
+
+def _room(plan: Plan) -> str:
+    limit = MemoryLimit.of(plan.workload)
+    return f"there is room for {format_bytes(limit.usable_bytes if limit else 0)}"
 
 
 def _gain(step_s: float, other_s: float) -> float:

@@ -27,6 +27,7 @@ from ddpsim.data.settings import (
     Bucketing,
     BucketSettings,
     Settings,
+    compression_for,
     spelled_keywords,
     torch_release,
     with_lists,
@@ -99,7 +100,11 @@ class DdpSettings(BucketSettings):
 
     @classmethod
     def taken(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        return {field.name: keywords[field.name] for field in fields(cls) if field.name in keywords}
+        """Caps too. Where the others reduce in 16 bits, so does DDP if it can."""
+        own = {field.name: keywords[field.name] for field in fields(cls) if field.name in keywords}
+        if not own.get("compression") and not own.get("deterministic") and own.get("bucketing") != "fine":
+            own["compression"] = compression_for(keywords.get("reduce_dtype"))
+        return own
 
     @property
     def saved(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ddpsim.costs.prices import Group, Price
 from ddpsim.data.checks import MAX_RANKS, check_count
 from ddpsim.data.cluster import Cluster, placement_of
 from ddpsim.data.overheads import CollectiveKind
-from ddpsim.data.settings import FloatType, Settings
+from ddpsim.data.settings import COMPRESSED_DTYPES, FloatType, Settings
 from ddpsim.data.workload import Workload, cast_ratio
 from ddpsim.errors import InputError
 from ddpsim.simulator.fast_engine import step_seconds
@@ -71,6 +71,14 @@ class FsdpSettings(Settings):
             object.__setattr__(self, "units", tuple(self.units))
         check_count("forward_prefetch", self.forward_prefetch, high=64)
         check_count("backward_prefetch", self.backward_prefetch, low=1, high=64)
+
+    @classmethod
+    def taken(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Where the others compress their gradients, FSDP2 reduces in that dtype."""
+        own = super().taken(keywords)
+        if keywords.get("compression") in tuple(COMPRESSED_DTYPES) and not own.get("reduce_dtype"):
+            own["reduce_dtype"] = COMPRESSED_DTYPES[keywords["compression"]]
+        return own
 
     def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
         """Stock PyTorch, which has no deterministic mode."""

@@ -1,20 +1,27 @@
-"""Describes what ddpsim answers with: a timeline, a plan, a validation and advice."""
+"""Describes what ddpsim answers with: a timeline, a plan and a validation."""
 
 from collections.abc import Mapping, Sequence
 
-from ddpsim.data.advice import Advice, Option
+from ddpsim.data.advice import Advice
 from ddpsim.data.cluster import Cluster
-from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, Lever, Plan
-from ddpsim.data.settings import BASELINE, WHERE_THE_PLAN_IS
+from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, Plan
+from ddpsim.data.settings import BASELINE
 from ddpsim.data.timeline import Bucket, Timeline
 from ddpsim.data.validation import DEFAULT_ROUNDS, Trial, Validation
 from ddpsim.data.workload import Workload
-from ddpsim.planner import verdicts
 from ddpsim.planner.ties import ERROR
 from ddpsim.strategies import STRATEGIES
-from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.strategies.simulation import timeline_of
 from ddpsim.units import format_bytes, format_seconds
+from ddpsim.views.describe_advice import (
+    describe_advice,
+    levers_table,
+    likely,
+    memory_tables,
+    modes_of,
+    recommendation,
+    script_changes,
+)
 from ddpsim.views.describe_inputs import (
     cluster_assumptions,
     describe_cluster,
@@ -31,9 +38,7 @@ from ddpsim.views.description import (
     elided,
     format_change,
     format_range,
-    shares_table,
 )
-from ddpsim.views.tracks import memory_over_time
 
 LOWER_BOUND = "lower bound"
 _TOP_LEVERS = 3
@@ -71,9 +76,9 @@ def describe_timeline(timeline: Timeline) -> Description:
     headline = f"The {step} takes {format_seconds(timeline.step_s)} with {counted(len(timeline.buckets), 'bucket')}."
     return Description(
         title=f"{'Measured' if timeline.measured else 'Simulated'} step: {timeline.name}",
-        headline=[headline, *_likely(timeline)],
+        headline=[headline, *likely(timeline.step_range_s)],
         facts=[fact for fact in facts if fact[1]],
-        tables=[*_memory_tables(timeline), *_collective_tables(timeline)],
+        tables=[*memory_tables(timeline), *_collective_tables(timeline)],
         assumptions=timeline.assumptions,
         notes=timeline.notes,
     )
@@ -81,20 +86,20 @@ def describe_timeline(timeline: Timeline) -> Description:
 
 def describe_plan(plan: Plan, validation: Validation | None = None) -> Description:
     cluster = plan.cluster
-    headline, code = _recommendation(plan, validation)
+    headline, code = recommendation(plan, validation)
     best_cap = ", ".join(f"{key}={value!r}" for key, value in plan.baseline(BEST_CAP).cap_kwargs.items())
     facts = [
         ("Strategy", _summary(plan.strategy)),
-        *_script_changes(plan),
+        *script_changes(plan),
         _peak_memory(plan),
         ("Best single cap", best_cap if plan.strategy == BASELINE else ""),
-        ("Mode", _modes(plan)),
+        ("Mode", modes_of(plan)),
         ("For PyTorch", plan.torch_version or ""),
         *(traced_facts(plan.workload, plan.workload.traced) if plan.workload.traced else ()),
     ]
     tables = [_baseline_table(plan), *_collective_tables(plan)]
     if plan.peak_memory_bytes:
-        tables[1:1] = _memory_tables(timeline_of(plan))
+        tables[1:1] = memory_tables(timeline_of(plan))
     if plan.switches:
         tables.append(
             Table(
@@ -161,29 +166,6 @@ def describe_validation(validation: Validation) -> Description:
     )
 
 
-def describe_advice(advice: Advice) -> Description:
-    shown = advice.best or min(advice.options, key=lambda option: option.peak_memory_bytes or 0).plan
-    headline, code = _recommendation(shown, None) if advice.best else ([], "")
-    if advice.best and advice.best.strategy != BASELINE:
-        headline = [advice.verdict, *_likely(shown), shown.limit]
-        code = code.replace(WHERE_THE_PLAN_IS, "# plan: advice.best, or ddpsim.Plan.load() of what -o wrote")
-    tables = [_options_table(advice)]
-    if advice.best and advice.levers:
-        tables.append(_levers_table(advice.levers, advice.best))
-    tables += _memory_tables(timeline_of(shown)) if shown.peak_memory_bytes else []
-    ranks = counted(advice.cluster.world_size, "rank")
-    return Description(
-        title=f"Advice for {advice.workload.name} on {advice.cluster.name}, {ranks}",
-        headline=[advice.verdict, *headline[1:]],
-        code=code,
-        facts=_script_changes(advice.best) if advice.best else [],
-        remedies=advice.remedies,
-        tables=tables,
-        assumptions=shown.assumptions,
-        notes=advice.notes,
-    )
-
-
 def describe_further(advice: Advice, tuned: Plan) -> Description | None:
     """What the advice adds to a plan that was just measured, if anything."""
     headline = []
@@ -196,88 +178,8 @@ def describe_further(advice: Advice, tuned: Plan) -> Description | None:
         title="Predictions that this run did not measure",
         headline=headline,
         remedies=advice.remedies,
-        tables=[_levers_table(advice.levers[:_TOP_LEVERS], advice.best)] if advice.best and advice.levers else [],
+        tables=[levers_table(advice.levers[:_TOP_LEVERS], advice.best)] if advice.best and advice.levers else [],
     )
-
-
-def throughput_of(option: Option) -> tuple[float, str]:
-    """Over all ranks, in the most telling unit that the workload knows."""
-    if option.tokens_per_s or option.samples_per_s:
-        return (option.tokens_per_s, "tokens/s") if option.tokens_per_s else (option.samples_per_s or 0.0, "samples/s")
-    batches = option.plan.cluster.world_size * option.plan.workload.accumulation_steps
-    return batches / option.step_s if option.step_s else 0.0, "batches/s"
-
-
-def _options_table(advice: Advice) -> Table:
-    def row(option: Option) -> Row:
-        rate, peak_bytes = throughput_of(option)[0], option.peak_memory_bytes
-        return (
-            option.strategy,
-            format_seconds(option.step_s),
-            format_range(option.step_range_s, short=True),
-            f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",
-            f"{option.efficiency:.0%}",
-            format_bytes(peak_bytes) if peak_bytes else "",
-            {True: "yes", False: "NO", None: "?"}[option.fits],
-        )
-
-    unit = throughput_of(advice.options[0])[1].capitalize()
-    caption = "Scaling is one rank's step without communication over this step."
-    if any(option.efficiency > 1 for option in advice.options):
-        caption += " It passes 100% where each rank runs only its share of the optimizer."
-    return Table(
-        title="Each strategy at its best",
-        columns=("Strategy", "Step", "Likely", unit, "Scaling", "Memory", "Fits"),
-        rows=[row(option) for option in advice.options],
-        highlight=next((i for i, option in enumerate(advice.options) if option.plan is advice.best), None),
-        caption=f"{caption} {advice.limit.room}" if advice.limit else caption,
-    )
-
-
-def _levers_table(levers: Sequence[Lever], best: Plan) -> Table:
-    return Table(
-        title="What else would help, largest gain first",
-        columns=("Change", "Throughput", "Step", "Cost"),
-        rows=[(each.change, f"{each.speedup:.2f}x", format_seconds(each.step_s), each.caveat) for each in levers],
-        text_columns=(0, 3),
-        caption=f"Throughput is in samples a second, over the best {best.strategy} plan's. Gains do not multiply.",
-    )
-
-
-def _memory_tables(step: Timeline) -> list[Table]:
-    times_s, parts = memory_over_time(step)
-    if not times_s:
-        return []
-    peak = max(range(len(times_s)), key=lambda i: sum(sizes[i] for sizes in parts.values()))
-    held = {name.capitalize(): sizes[peak] for name, sizes in parts.items() if sizes[peak]}
-    title = f"Memory of one rank under {step.strategy} at its peak, {format_seconds(times_s[peak])} into the step"
-    return [shares_table(title, ("Part", "Size"), held, format_bytes)]
-
-
-def _recommendation(plan: Plan, validation: Validation | None) -> tuple[list[str], str]:
-    """The plan's headline, and the code to paste if it advises any. A measurement outranks the plan's own verdict."""
-    if validation and not validation.passed:
-        why = "it ran slower than DDP's default" if validation.outcome == "slower" else "it failed its validation"
-        return [f"Do not use this plan: {why}.", f"The prediction had been: {plan.verdict}"], ""
-    headline = [plan.verdict, *_likely(plan), plan.limit]
-    if verdicts.keeps_buckets(plan):
-        if not (isinstance(plan.settings, DdpSettings) and plan.settings.needs_hook(plan.workload)):
-            return headline, ""
-        return [*headline, f"The mode that you asked for ({_modes(plan)}) still needs ddpsim's wrapper:"], plan.code()
-    if validation:
-        label = "The prediction" if validation.outcome == "confirmed" else "A prediction that this run did not confirm"
-        headline[0] = f"{label}: {plan.verdict}"
-    return headline, plan.code()
-
-
-def _likely(step: Timeline | Plan) -> list[str]:
-    likely = format_range(step.step_range_s)
-    return [f"Four times in five, the real step should take {likely}."] if likely else []
-
-
-def _script_changes(plan: Plan) -> list[Fact]:
-    changes = STRATEGIES[plan.strategy].script_changes
-    return [("In the script", changes)] if changes else []
 
 
 def _summary(strategy: str) -> str:
@@ -293,11 +195,6 @@ def _host_busy_s(timeline: Timeline) -> float:
     return sum(span.end_s - span.start_s for span in timeline.host_spans)
 
 
-def _modes(plan: Plan) -> str:
-    keywords = plan.settings.keywords
-    return ", ".join(f"{key}={keywords[key]!r}" for key in plan.settings.shown if key in keywords)
-
-
 def _baseline_table(plan: Plan) -> Table:
     def row(name: str, buckets: str, step_s: float, stressed_s: Mapping[str, float]) -> Row:
         losses = (format_change(stressed_s[what], step_s) if what in stressed_s else "" for what in _STRESSES)
@@ -311,7 +208,7 @@ def _baseline_table(plan: Plan) -> Table:
     if any(each.step_s < 0.999 * chosen_s.get(each.strategy, 0.0) for each in plan.baselines):
         caption += " A layout is not chosen for a gain that is too small for the prediction to resolve."
     return Table(
-        title="The plan and its rivals",
+        title="The plan and its baselines",
         columns=("Layout", "Buckets", "Step", "vs default", *(what.capitalize() for what in _STRESSES)),
         rows=[
             row(PLAN, f"{len(plan.buckets):,}", plan.step_s, plan.stressed_s),

@@ -42,8 +42,13 @@ class Description:
     failures: Sequence[str] = ()
     facts: Sequence[Fact] = ()
     tables: Sequence[Table] = ()
+    levers: Sequence[str] = ()
+    """What else would help, in a line each."""
+    next_steps: Sequence[str] = ()
     assumptions: Sequence[str] = ()
     notes: Sequence[str] = ()
+    more: "Description | None" = None
+    """The tables, assumptions and notes that a short answer leaves out. A notebook folds them away."""
 
 
 def counted(count: int, noun: str) -> str:

@@ -7,9 +7,10 @@ from itertools import chain
 import numpy as np
 from plotly.graph_objects import Figure
 
-from ddpsim.data.advice import Advice, MemoryLimit, Option
+from ddpsim.data.advice import Advice, Option
 from ddpsim.data.checks import MAX_RANKS, check_type
 from ddpsim.data.cluster import Cluster
+from ddpsim.data.memory_limit import MemoryLimit
 from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, Plan
 from ddpsim.data.settings import BASELINE, BucketSettings
 from ddpsim.data.timeline import Timeline
@@ -23,7 +24,8 @@ from ddpsim.strategies import STRATEGIES
 from ddpsim.strategies.simulation import timeline_of
 from ddpsim.units import format_bytes, format_seconds
 from ddpsim.views import style
-from ddpsim.views.describe_results import LOWER_BOUND, throughput_of
+from ddpsim.views.describe_advice import throughput_of
+from ddpsim.views.describe_results import LOWER_BOUND
 from ddpsim.views.description import counted, format_range
 from ddpsim.views.input_figures import all_reduce_curve, gradient_arrivals
 from ddpsim.views.style import GIB, LAYOUT_MARKERS, MS, Spec
@@ -156,7 +158,7 @@ def strategy_curves(subject: Advice | Plan, world_sizes: Iterable[int] | None = 
         for option in Advisor(subject.workload, subject.cluster.resized(size), keywords).options()[0]:
             curves.setdefault(option.strategy, []).append(option)
     traces = [trace for name, options in curves.items() for trace in _strategy_traces(name, options)]
-    unit = throughput_of(curves[BASELINE][0])[1]
+    unit = throughput_of(next(iter(curves.values()))[0])[1]
     throughput = style.axis(f"Throughput of a rank ({unit})", rangemode="tozero")
     peaks_gib = [each.peak_memory_bytes / GIB for each in chain(*curves.values()) if each.peak_memory_bytes]
     if not peaks_gib:
@@ -222,7 +224,10 @@ def _world_size_axis(sizes: Sequence[int]) -> Spec:
 
 
 def _strategy_traces(name: str, options: Sequence[Option]) -> list[Spec]:
-    color, symbol = _STRATEGY_MARKERS[list(STRATEGIES).index(name) % len(_STRATEGY_MARKERS)]
+    place = list(STRATEGIES).index(name)
+    color, symbol = _STRATEGY_MARKERS[place % len(_STRATEGY_MARKERS)]
+    # Strategies often coincide, so each is drawn thinner than the one before it, and hides none.
+    size, width = max(16 - 4 * place, 6), max(6.0 - 2.2 * place, 1.5)
     hovers = [
         f"{name} on {counted(option.plan.cluster.world_size, 'rank')}<br>step of {format_seconds(option.step_s)}"
         + (f", likely {likely}" if (likely := format_range(option.step_range_s)) else "")
@@ -235,8 +240,8 @@ def _strategy_traces(name: str, options: Sequence[Option]) -> list[Spec]:
     line = {
         "x": [option.plan.cluster.world_size for option in options],
         "mode": "lines+markers",
-        "line": {"color": color},
-        "marker": {"symbol": symbol, "size": 9, "color": fills, "line": {"color": color, "width": 2}},
+        "line": {"color": color, "width": width},
+        "marker": {"symbol": symbol, "size": size, "color": fills, "line": {"color": color, "width": 2}},
         "name": name,
         "legendgroup": name,
         **style.hovering(hovers),

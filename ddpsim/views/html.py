@@ -15,7 +15,7 @@ from ddpsim.views.describe_results import describe
 def as_html(value: object) -> str:
     """A fragment for a notebook cell, with no script in it."""
     description = describe(value)
-    _WARNING_BOX.drop(description.notes)
+    _WARNING_BOX.drop([*description.notes, *(description.more.notes if description.more else ())])
     return render("cell.html", description=description)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from plotly.graph_objects import Figure
 
-from ddpsim.data.advice import MemoryLimit
+from ddpsim.data.memory_limit import MemoryLimit
 from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN
 from ddpsim.errors import printable
 from ddpsim.units import format_bytes
@@ -18,6 +18,7 @@ INK, GREY, GRID = "#222222", "#777777", "#E8E8E8"
 BLUE, SKY, PALE_BLUE = "#0072B2", "#56B4E9", "#BFE1F6"
 ORANGE, PALE_ORANGE, VERMILION = "#E69F00", "#F5CF7A", "#D55E00"
 GREEN, PALE_GREEN = "#009E73", "#8AD3BF"
+YELLOW, PALE_YELLOW = "#D6C800", "#F0E442"
 PURPLE, PALE_GREY = "#CC79A7", "#C8C8C8"
 
 LAYOUT_MARKERS: dict[str, Spec] = {

@@ -3,6 +3,7 @@
 import io
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -17,11 +18,24 @@ from ddpsim.data.settings import BASELINE
 from ddpsim.errors import printable
 from ddpsim.units import format_bytes, format_seconds
 from ddpsim.views.describe_results import describe
-from ddpsim.views.description import Description, Fact, Table
+from ddpsim.views.description import Description, Fact, Table, counted
 
+MOST_LINES = 30
+"""Of a short answer, its warnings included."""
 _TEXT_WIDTHS = (80, 120)
 _RATIO_KEYS = ("speedup", "efficiency")
 _OUTCOME_COLORS = {"confirmed": "green", "inconclusive": "yellow", "slower": "red", "failed": "red"}
+_SHED = (
+    ("levers", 1),
+    ("notes", 2),
+    ("levers", 0),
+    ("notes", 1),
+    ("facts", 0),
+    ("tables", 0),
+    ("remedies", 2),
+    ("notes", 0),
+)
+"""The parts of a short answer that give way, in turn, and how many items of each then stay."""
 _BAR_CELLS = 30
 _UNBROKEN_WIDTH = 28
 """A column of text no wider than this is never folded."""
@@ -37,17 +51,44 @@ class _Uncropped(Segment):
 
 def renderable(value: object, *, notes: bool = True) -> RenderableType:
     """A description, or any value that has one, for `Console.print`."""
-    return _spaced(_blocks(value if isinstance(value, Description) else describe(value), notes))
+    if not isinstance(value, Description):
+        value = describe(value)
+        value = shortened(value, "figures.write_report") if value.more else value
+    return _spaced(_blocks(value, notes))
+
+
+def shortened(description: Description, way_to_more: str, *, most_lines: int = MOST_LINES) -> Description:
+    """Sheds what is needed least, until it takes at most so many lines of 80 columns with its notes.
+
+    Its last next step then says that `way_to_more` shows the rest, and how many warnings that has.
+    """
+    note_count = len(description.notes) + (len(description.more.notes) if description.more else 0)
+    for shorter in _ever_shorter(description):
+        hidden = note_count - len(shorter.notes)
+        rest = f"{way_to_more} shows the details" + (f", and {counted(hidden, 'more note')}." if hidden else ".")
+        shorter = replace(shorter, next_steps=[*shorter.next_steps, rest], more=None)
+        if len(_lines(shorter, _TEXT_WIDTHS[0])) <= most_lines:
+            break
+    return shorter
+
+
+def _ever_shorter(description: Description) -> Iterator[Description]:
+    yield description
+    for part, least in _SHED:
+        while len(items := getattr(description, part)) > least:
+            yield (description := replace(description, **{part: items[:-1]}))
 
 
 def as_text(value: object) -> str:
     narrowest, widest = _TEXT_WIDTHS
-    width = min(max(shutil.get_terminal_size().columns, narrowest), widest)
+    return "\n".join(_lines(value, min(max(shutil.get_terminal_size().columns, narrowest), widest)))
+
+
+def _lines(value: object, width: int) -> list[str]:
     text = io.StringIO()
-    Console(file=text, width=width, color_system=None, force_terminal=False, force_jupyter=False).print(
-        renderable(value)
-    )
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    console = Console(file=text, width=width, color_system=None, force_terminal=False, force_jupyter=False)
+    console.print(renderable(value))
+    return [line.rstrip() for line in text.getvalue().splitlines()]
 
 
 def rows_table(rows: Sequence[Mapping[str, object]], title: str) -> RenderableType:
@@ -113,6 +154,10 @@ def _blocks(description: Description, notes: bool) -> Iterator[RenderableType]:
     if description.facts:
         yield _facts(description.facts)
     yield from map(_table, description.tables)
+    if description.levers:
+        yield _bullets("What else would raise throughput", description.levers, "bold")
+    if description.next_steps:
+        yield Group(*map(_text, description.next_steps))
     if description.assumptions:
         yield _bullets("Assumed", description.assumptions, "bold")
     if notes and description.notes:

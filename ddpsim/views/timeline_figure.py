@@ -13,8 +13,8 @@ import numpy as np
 from plotly.colors import hex_to_rgb
 from plotly.graph_objects import Figure
 
-from ddpsim.data.advice import MemoryLimit
 from ddpsim.data.checks import check_type
+from ddpsim.data.memory_limit import MemoryLimit
 from ddpsim.data.plan import Plan
 from ddpsim.data.settings import BASELINE
 from ddpsim.data.timeline import Span, Timeline
@@ -34,14 +34,14 @@ _KINDS = {
     "clip": ("clipping", style.GREY),
     "optimizer": ("optimizer", style.PALE_GREY),
     "all_reduce": ("all-reduce", style.ORANGE),
-    "reduce_scatter": ("reduce-scatter", style.ORANGE),
+    "reduce_scatter": ("reduce-scatter", style.YELLOW),
     "all_gather": ("all-gather", style.GREEN),
     "exchange": ("other collectives", style.PURPLE),
     "exposed": ("exposed communication", style.VERMILION),
     "range": ("likely end of the step", style.GREY),
 }
 _COPIES = "copies and launches"
-_PALER = {style.ORANGE: style.PALE_ORANGE, style.GREEN: style.PALE_GREEN}
+_PALER = {style.ORANGE: style.PALE_ORANGE, style.YELLOW: style.PALE_YELLOW, style.GREEN: style.PALE_GREEN}
 _MEMORY_COLORS = (
     style.BLUE,
     style.PALE_GREY,

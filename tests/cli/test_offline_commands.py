@@ -166,7 +166,7 @@ def test_a_files_notes_cannot_forge_lines_or_colours(folder, capsys):
         ("plan w.json", "name a cluster after it"),
         ("advise w.json c.json --memory 80", "such as 80GiB"),
         ("advise w.json c.json --memory 0GiB", "memory_bytes is 0"),
-        ("plan w.json c.json --strategy fsdp --fsdp units=3", "one of reshard_after_forward"),
+        ("plan w.json c.json --strategy fsdp --fsdp units=3", "one of param_dtype"),
         ("plan w.json c.json --strategy fsdp --fsdp param_dtype=int8", "param_dtype is 'int8'"),
         ("plan w.json c.json --strategy sharded --ddp static_graph=True", "not a keyword of the 'sharded' strategy"),
         ("plan w.json c.json --batch 8", "--batch is for a Hugging Face model"),

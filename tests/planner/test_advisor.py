@@ -6,7 +6,7 @@ import pytest
 import ddpsim
 import view_samples as samples
 from ddpsim import advise, figures
-from ddpsim.data.advice import MemoryLimit
+from ddpsim.data.memory_limit import MemoryLimit
 
 GIB = 2**30
 WORKLOAD, SLOW = samples.workload(), samples.cluster().scaled(bandwidth=0.1)
@@ -97,7 +97,7 @@ def test_the_best_must_fit_and_the_verdict_says_what_does_not(gpt2):
     memory_bytes = memory_with_room_for((ddp.peak_memory_bytes + sharded.peak_memory_bytes) / 2)
     advice = advise(workload, cluster, memory_bytes=memory_bytes)
     assert [option.fits for option in advice.options] == [False, True, True]
-    assert advice.best.step_s == min(option.step_s for option in advice.options[1:])
+    assert advice.best in [option.plan for option in advice.options[1:]]
     assert "DDP does not fit" in advice.verdict
     assert not any('"ddp"' in lever.change for lever in advice.levers)
     assert "Activations" in str(advice)

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import ddpsim
+from ddpsim.data.settings import BASELINE
+from ddpsim.strategies import STRATEGIES
 
 ROOT = Path(__file__).parents[2]
 # A layer may import only those before it.
@@ -18,6 +20,7 @@ LAYERS = {
         *("launch", "jobs", "measure", "validation"),
     ),
 }
+REGISTRIES = ("ddpsim.strategies", "ddpsim_torch.runtime.registry")
 MAY_IMPORT_THE_BACKEND = ("ddpsim", "ddpsim.collectives", "ddpsim.cli")
 # The public methods that make, store or draw a data class. They alone may import from a later layer, when called.
 LATE_IMPORTS = {
@@ -95,6 +98,28 @@ def test_the_simulator_knows_no_strategy():
             words |= {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
             names = [word.lower() for word in words if isinstance(word, str) and word.isidentifier()]
             assert [name for name in names if any(each in name for each in ("ddp", "sharded", "fsdp"))] == [], module
+
+
+def strategies_named_in(tree):
+    """By a string that is a strategy's name, or by an import from its files. DDP is everybody's baseline."""
+    others = [name for name in STRATEGIES if name != BASELINE]
+    named = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and node.value in others}
+    return named | {name for name in others for module in imports_of(tree) if is_own_file(module, name)}
+
+
+def is_own_file(module, strategy):
+    return module.startswith((f"ddpsim.strategies.{strategy}", f"ddpsim_torch.runtime.{strategy}"))
+
+
+def test_no_strategy_is_named_outside_its_own_files():
+    found = {
+        module: {name for name in strategies_named_in(tree) if not is_own_file(module, name)}
+        for module, tree in modules().items()
+        if module not in REGISTRIES
+    }
+    assert {module: names for module, names in found.items() if names} == {
+        "ddpsim.cli.on_ranks": {"sharded"}
+    }  # the demo
 
 
 def private_names_in(tree):
