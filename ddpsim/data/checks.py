@@ -41,9 +41,11 @@ def check_choice(field: str, value: object, choices: Collection[object]) -> None
 def check_type(field: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         name = kind.__name__
+        if value is None and name in ("Plan", "Timeline"):
+            raise InputError(f"{field} is None, as advice.best is where nothing fits; give a ddpsim.{name}")
+        loading = f", and read a file with ddpsim.{name}.load(path)" if hasattr(kind, "load") else ""
         raise InputError(
-            f"{field} is a {type(value).__name__}, not a ddpsim.{name}; check the order of the arguments, "
-            f"and read a file with ddpsim.{name}.load(path)"
+            f"{field} is a {type(value).__name__}, not a ddpsim.{name}; check the order of the arguments{loading}"
         )
 
 

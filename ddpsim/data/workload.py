@@ -159,8 +159,11 @@ class TracedRun:
     """The shortest collective of any kind in the trace."""
     backend: Literal["gloo", "nccl"] | None = None
     breakdown: StepBreakdown | None = None
+    fitted_s: float = 0.0
+    """How much the workload's step was lengthened to match this one, by idle time that its clocks do not explain."""
 
     def __post_init__(self) -> None:
+        check_seconds("fitted_s", self.fitted_s)
         check_seconds("step_s", self.step_s)
         check_seconds("latency_s", self.latency_s)
         check_count("world_size", self.world_size, low=1, high=MAX_RANKS)

@@ -22,7 +22,7 @@ from ddpsim.errors import warn
 from ddpsim.planner import verdicts
 from ddpsim.planner.search import TIE, Scorer, best_cap_bytes, best_cap_list, cap_kwargs_of, seeds
 from ddpsim.planner.settings_search import best_settings
-from ddpsim.planner.ties import ERROR, Stress, choose, leaner, resolution_of, stressed
+from ddpsim.planner.ties import ERROR, Stress, choose, leaner, no_shorter, resolution_of, stressed
 from ddpsim.simulator.results import critical_path
 from ddpsim.strategies import parse_settings, strategy_for
 from ddpsim.strategies.base import AnyStrategy, Keywords
@@ -111,7 +111,7 @@ def _plan_caps(strategy: BucketStrategy[Any], ddp: Plan | None) -> Plan:
 def _plan_settings(given: AnyStrategy, ddp: Plan | None) -> Plan:
     assert ddp is not None
     resolution = resolution_of(given, given.layout)
-    best = best_settings(given, resolution)
+    best, default_s = best_settings(given, resolution), given.step_s(given.layout)
 
     def stressed_s(strategy: AnyStrategy) -> dict[str, float]:
         return {name: each.step_s(each.layout) for name, each in stressed(strategy).items()}
@@ -121,8 +121,8 @@ def _plan_settings(given: AnyStrategy, ddp: Plan | None) -> Plan:
             name=name,
             cap_kwargs={},
             bucket_count=given.bucket_count(given.layout),
-            step_s=given.step_s(given.layout),
-            stressed_s=stressed_s(given),
+            step_s=default_s,
+            stressed_s=no_shorter(stressed_s(given), default_s),
             strategy=given.settings.strategy,
         )
         for name in given.baselines()
@@ -168,7 +168,7 @@ def _plan_of(
         verdict="",
         limit=verdicts.limit(strategy, timeline, critical_path(execution)),
         baselines=tuple(replace(each, step_s=_unless_tied(each.step_s, timeline.step_s)) for each in baselines),
-        stressed_s=stressed_s,
+        stressed_s=no_shorter(stressed_s, timeline.step_s),
         torch_version=strategy.torch_version,
         notes=(*timeline.notes, *strategy.plan_notes()),
         assumptions=timeline.assumptions,
@@ -232,7 +232,7 @@ class _Search:
                     cap_kwargs=keywords,
                     bucket_count=self.score.bucket_count(each),
                     step_s=self.score(each),
-                    stressed_s=self.stress.when_read(each),
+                    stressed_s=self.stress.when_read(each, self.score(each)),
                     strategy=strategy.settings.strategy,
                 )
             )

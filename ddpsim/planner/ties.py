@@ -6,7 +6,7 @@ the best, the plan is the one nearest to the default that also holds up when the
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +45,11 @@ def stressed(strategy: _AnyStrategy) -> dict[str, _AnyStrategy]:
     }
 
 
+def no_shorter(stressed_s: Mapping[str, float], step_s: float) -> dict[str, float]:
+    """A slower link is assumed to occupy fewer of a GPU's multiprocessors. That is no gain to count on."""
+    return {name: max(seconds, step_s) for name, seconds in stressed_s.items()}
+
+
 class Stress:
     """The step time for any caps in each of the `stressed` cases."""
 
@@ -54,9 +59,13 @@ class Stress:
     def __call__(self, caps: Caps) -> dict[str, float]:
         return {name: score(caps) for name, score in self._scorers.items()}
 
-    def when_read(self, caps: Caps) -> Mapping[str, float]:
+    def when_read(self, caps: Caps, step_s: float) -> Mapping[str, float]:
         """A bucket for each of thousands of gradients takes longer to stress than all the search, and few look."""
-        return _Deferred(partial(self, caps)) if len(self._strategy.order.layout(caps)) > _MANY_BUCKETS else self(caps)
+
+        def times_s() -> dict[str, float]:
+            return no_shorter(self(caps), step_s)
+
+        return _Deferred(times_s) if len(self._strategy.order.layout(caps)) > _MANY_BUCKETS else times_s()
 
     @cached_property
     def _scorers(self) -> dict[str, Scorer]:

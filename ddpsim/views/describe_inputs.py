@@ -211,6 +211,14 @@ def traced_facts(workload: Workload, traced: TracedRun) -> list[Fact]:
     if step := simulate_traced(workload):
         change = format_change(step.step_s, traced.step_s)
         facts.append(("Simulated step", f"{format_seconds(step.step_s)} ({change}), with the traced buckets"))
+    if traced.fitted_s:
+        text = f"{format_seconds(traced.fitted_s)} of the GPU's idle time counts as compute, so that the steps match."
+        if step:
+            unfitted_s = step.step_s - traced.fitted_s
+            text += (
+                f" Without it the step takes {format_seconds(unfitted_s)} ({format_change(unfitted_s, traced.step_s)})."
+            )
+        facts.append(("Fitted", text))
     return facts
 
 

@@ -90,7 +90,7 @@ def _card(advice: Advice, option: Option) -> _Card:
     facts = [(name, text) for name, text in option_cells(option).items() if text and name not in ("Strategy", "Fits")]
     facts += [(key, repr(value)) for key, value in (option.recipe or {}).items()]
     title = title_of(option.strategy, first=True) + standing
-    facts += script_changes(option.plan) if fits else []
+    facts += script_changes(option.plan) if is_best else []
     return _Card(Description(title=title, facts=facts, code=advice.code_of(option.plan)), is_best, fits)
 
 

@@ -1,4 +1,4 @@
-"""One look for all figures. The colours are Okabe and Ito's, which stay apart under colour blindness."""
+"""One look for all figures. The colours are Okabe and Ito's and Tol's indigo, which stay apart under colour blindness."""
 
 import html
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ INK, GREY, GRID = "#222222", "#777777", "#E8E8E8"
 BLUE, SKY, PALE_BLUE = "#0072B2", "#56B4E9", "#BFE1F6"
 ORANGE, PALE_ORANGE, VERMILION = "#E69F00", "#F5CF7A", "#D55E00"
 GREEN, PALE_GREEN = "#009E73", "#8AD3BF"
-YELLOW, PALE_YELLOW = "#D6C800", "#F0E442"
+INDIGO, PALE_INDIGO = "#332288", "#A59DD8"
 PURPLE, PALE_GREY = "#CC79A7", "#C8C8C8"
 
 LAYOUT_MARKERS: dict[str, Spec] = {

@@ -13,6 +13,7 @@ import numpy as np
 from plotly.colors import hex_to_rgb
 from plotly.graph_objects import Figure
 
+from ddpsim.data.advice import Advice
 from ddpsim.data.checks import check_type
 from ddpsim.data.memory_limit import MemoryLimit
 from ddpsim.data.plan import Plan
@@ -34,14 +35,14 @@ _KINDS = {
     "clip": ("clipping", style.GREY),
     "optimizer": ("optimizer", style.PALE_GREY),
     "all_reduce": ("all-reduce", style.ORANGE),
-    "reduce_scatter": ("reduce-scatter", style.YELLOW),
+    "reduce_scatter": ("reduce-scatter", style.INDIGO),
     "all_gather": ("all-gather", style.GREEN),
     "exchange": ("other collectives", style.PURPLE),
     "exposed": ("exposed communication", style.VERMILION),
     "range": ("likely end of the step", style.GREY),
 }
 _COPIES = "copies and launches"
-_PALER = {style.ORANGE: style.PALE_ORANGE, style.YELLOW: style.PALE_YELLOW, style.GREEN: style.PALE_GREEN}
+_PALER = {style.ORANGE: style.PALE_ORANGE, style.INDIGO: style.PALE_INDIGO, style.GREEN: style.PALE_GREEN}
 _MEMORY_COLORS = (
     style.BLUE,
     style.PALE_GREY,
@@ -108,8 +109,14 @@ def timelines(*steps: Timeline, title: str = "Where the time goes") -> Figure:
     )
 
 
-def memory_curve(subject: Timeline | Plan) -> Figure:
-    """What one rank's tensors hold over the step, part by part. For a plan, with its GPU's limit."""
+def memory_curve(subject: Timeline | Plan | Advice) -> Figure:
+    """What one rank's tensors hold over the step, part by part. For a plan, with its GPU's limit.
+
+    Advice is drawn by its best plan, or if nothing fits, by the one that needs the least.
+
+        ddpsim.figures.memory_curve(ddpsim.advise(workload, cluster)).show()
+    """
+    subject = subject.closest if isinstance(subject, Advice) else subject
     step = timeline_of(subject) if isinstance(subject, Plan) else subject
     check_type("the subject", step, Timeline)
     times_s, parts = memory_over_time(step)

@@ -70,6 +70,10 @@ def test_all_to_alls_are_not_taken_for_buckets(load):
     assert [bucket.size_bytes for bucket in timeline.buckets] == [4 * 45310188, 4 * 267040, 4 * 4432073]
     assert {exchange.kind for exchange in workload.exchanges} == {"all_to_all"}
     assert timeline.step_s == pytest.approx(workload.traced.step_s, rel=0.03)
+    # That match is a fit, and is shown as one.
+    assert workload.traced.fitted_s == pytest.approx(0.12 * workload.traced.step_s, rel=0.1)
+    assert "Fitted" in str(workload)
+    assert "Fitted" not in str(load(A100))
 
 
 def test_a_single_gpu_without_step_marks(load):

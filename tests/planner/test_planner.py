@@ -258,3 +258,8 @@ def test_the_stressed_times_of_very_many_buckets_are_the_same_when_read_late(tmp
     assert plan.baseline("one per tensor").stressed_s["bandwidth"] == pytest.approx(slower.step_s)
     plan.save(tmp_path / "plan.json")
     assert ddpsim.Plan.load(tmp_path / "plan.json") == plan == pickle.loads(pickle.dumps(plan))
+
+
+def test_less_bandwidth_never_shortens_a_step():
+    plan = ddpsim.plan(ddpsim.Workload.preset("resnet50"), ddpsim.Cluster.preset("h100-cluster"))
+    assert all(min(each.stressed_s.values()) >= each.step_s * (1 - 1e-9) for each in (plan, *plan.baselines))

@@ -36,6 +36,14 @@ def test_notebook_runs_and_leaves_the_users_files_alone(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_notebook_on_strategies_also_runs_where_nothing_fits():
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+    text = (FOLDER / "7-which-strategy.ipynb").read_text(encoding="utf-8")
+    notebook = nbclient.execute(nbformat.reads(text.replace("40 * 2**30", "8 * 2**30"), as_version=4))
+    assert "Nothing fits" in notebook.cells[1].outputs[-1].data["text/html"]
+
+
+@pytest.mark.slow
 def test_a_warning_shows_once_in_a_cell_and_never_on_stderr():
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     setup = (

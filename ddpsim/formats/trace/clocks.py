@@ -24,6 +24,8 @@ class MeanStep(NamedTuple):
     host: Parts | None
     """None on the CPU, which has one clock."""
     waits_after: tuple[Phase, ...] = ()
+    fitted_s: float = 0.0
+    """What that idle time adds to the step."""
 
 
 def mean_step(times: Sequence[StepTimes], step_s: float, *, on_gpu: bool) -> MeanStep:
@@ -50,7 +52,9 @@ def mean_step(times: Sequence[StepTimes], step_s: float, *, on_gpu: bool) -> Mea
     for _ in range(_HALVINGS if high else 0):
         middle = (low + high) / 2
         low, high = (middle, high) if _step_s(with_idle_time(middle), host, waits_after) < target_s else (low, middle)
-    return MeanStep(with_idle_time(high), host, waits_after)
+    fitted = with_idle_time(high)
+    fitted_s = _step_s(fitted, host, waits_after) - _step_s(working, host, waits_after)
+    return MeanStep(fitted, host, waits_after, max(float(fitted_s), 0.0))
 
 
 def _mean(each: Sequence[Parts]) -> Parts:

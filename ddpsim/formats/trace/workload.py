@@ -87,7 +87,9 @@ def workload_of(trace: Trace, sizes_from: Workload | None) -> Workload:
         detail=sizes.detail,
         ddp_kwargs=ddp_kwargs,
         ddp_costs=_ddp_costs(step, mean, sizes, batched=batched, has_buffers=bool(buffers_bytes)),
-        traced=replace(traced, breakdown=breakdown_of(training, steps, steps[usual], all_reduce)),
+        traced=replace(
+            traced, breakdown=breakdown_of(training, steps, steps[usual], all_reduce), fitted_s=mean.fitted_s
+        ),
         notes=(
             *sizes.notes,
             *_turn_notes(training, step, sum(gradient.size_bytes for gradient in gradients), traced),
