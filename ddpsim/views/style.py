@@ -1,4 +1,4 @@
-"""One look for all figures. The colours are Okabe and Ito's and Tol's indigo, which stay apart under colour blindness."""
+"""One look for all figures. The colours (Okabe and Ito's, and Tol's indigo) stay apart under colour blindness."""
 
 import html
 from collections.abc import Sequence
