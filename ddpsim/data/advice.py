@@ -74,8 +74,8 @@ class Advice(Displayed):
     Print it, or leave it as a notebook cell's value. `best` is a `Plan` to save or to give to `prepare`, and is None if
     nothing fits; `remedies` then says what would. `figures.write_report(advice, path)` writes it all as one page.
 
-        advice = ddpsim.advise(workload, cluster)
-        for option in advice.options:
+    Example:
+        for option in ddpsim.advise(workload, cluster).options:
             print(option.strategy, option.step_s, option.fits)
     """
 

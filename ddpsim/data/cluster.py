@@ -40,8 +40,15 @@ _MAX_UNCERTAINTY = 10.0
 class Cluster(Reduction, Displayed):
     """What communication costs at one world size.
 
+    `calibrate` measures one, `Cluster.load` reads nccl-tests logs, and `Cluster.from_links` describes one by hand.
+    `resized` predicts another number of ranks, and `scaled` another link.
+
     The fields that it inherits describe the backend's own collectives. With only `world_size` and `all_reduce`
-    this is the textbook model: one all-reduce at a time, free copies, and nothing that slows compute.
+    this is the alpha-beta model: one all-reduce at a time, free copies, and nothing that slows compute.
+
+    Example:
+        cluster = ddpsim.Cluster.preset("a100-infiniband").resized(32)
+        print(cluster.all_reduce_s(25 * 2**20))
     """
 
     world_size: int
@@ -133,6 +140,7 @@ class Cluster(Reduction, Displayed):
         return _assumed_anew(scaled, self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, which `Cluster.load` and every command read."""
         from ddpsim.formats.native import save
 
         save(self, path)
@@ -162,6 +170,9 @@ class Cluster(Reduction, Displayed):
 
         Bandwidths are in one direction: of one GPU inside a node, and of a whole node to the others. Latencies are
         of one hop. `"auto"` is the fastest of NCCL's algorithms at each size, or the ring under Gloo.
+
+        Example:
+            ddpsim.Cluster.from_links(nodes=4, inter_node_bytes_per_s=1.25e9, inter_node_latency_s=25e-6)
         """
 
         def link(name: str, bytes_per_s: float | None, latency_s: float) -> Link | None:

@@ -62,6 +62,17 @@ class Lever:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Plan(Displayed):
+    """One strategy's best layout for a workload on a cluster, with its predicted step and its baselines.
+
+    `ddpsim.plan` and `advice.best` give one. Print it for the `verdict` and the `code()` to paste, or give it to
+    `prepare`, `validate` or `simulate`. It holds its workload and cluster, so a saved plan needs no other file.
+
+    Example:
+        ddpsim.plan(workload, cluster).save("plan.json")
+        plan = ddpsim.Plan.load("plan.json")
+        print(plan.step_s, plan.default_step_s, plan.ddp_kwargs())
+    """
+
     settings: Settings
     searched: tuple[str, ...] = CAP_KEYWORDS
     """The keywords among the settings that the planner chose, and would choose again on another cluster."""
@@ -130,6 +141,7 @@ class Plan(Displayed):
         return self.baseline(DEFAULT).step_s
 
     def baseline(self, name: str) -> Baseline:
+        """One of `baselines`, such as "default" or "best single cap"."""
         for baseline in self.baselines:
             if baseline.name == name:
                 return baseline
@@ -173,12 +185,14 @@ class Plan(Displayed):
         return self.settings.code(self.workload, [bucket.params for bucket in self.buckets], self.cluster.world_size)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, which `Plan.load` and every command read."""
         from ddpsim.formats.native import save
 
         save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
+        """Read a plan that `save`, `-o` or `ddpsim tune` wrote."""
         from ddpsim.formats.native import load
 
         return load(Plan, path)

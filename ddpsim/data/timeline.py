@@ -46,6 +46,17 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Timeline(Displayed):
+    """One step on one rank, as `simulate` predicts it or `validate` measures it. Times count from its start.
+
+    `spans` are what the device computes, and `buckets` and `gathers` what the network carries meanwhile. Communication
+    that no compute hides is *exposed*, and is what a better plan can save. `figure()` draws it all.
+
+    Example:
+        step = ddpsim.simulate(workload, cluster)
+        print(step.step_s, step.exposed_s, [bucket.end_s for bucket in step.buckets])
+        step.save_trace("step.json")  # for Perfetto
+    """
+
     step_s: float
     buckets: tuple[Bucket, ...]
     """The reductions of the gradients, in launch order."""

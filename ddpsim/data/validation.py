@@ -107,6 +107,16 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Validation(Displayed):
+    """What `validate` measured on real ranks: each layout's step beside its prediction, and the checks of results.
+
+    `outcome` is "confirmed", "inconclusive", "slower" or "failed". `passed` is False for the last two, and `failures`
+    says which check failed.
+
+    Example:
+        validation = ddpsim.validate((model, step), plan, nproc=2)
+        print(validation.outcome, validation.trial("plan").speedup)
+    """
+
     name: str
     world_size: int
     backend: str
@@ -140,6 +150,7 @@ class Validation(Displayed):
         return f"<Validation of {self.name!r} on {self.world_size} ranks: {self.outcome}>"
 
     def trial(self, name: str) -> Trial:
+        """The times of one layout, such as "plan" or "default"."""
         return {trial.name: trial for trial in self.trials}[name]
 
     @property

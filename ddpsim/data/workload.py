@@ -186,10 +186,17 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Workload(Displayed):
-    """When each gradient becomes ready. Under accumulation the times are those of the last microbatch.
+    """One rank's training step without communication: how long it computes, and when each gradient is ready.
+
+    `profile` and `record` measure one, `estimate` and `estimate_config` work one out without a GPU, and `Workload.load`
+    reads a profiler trace. Under accumulation the times are those of the last microbatch.
 
     Times are on the device's clock. With `host` they leave out the device's waits for the host, which then follow
     from the two clocks. Without it, such as on the CPU, they are simply the time that passes.
+
+    Example:
+        workload = ddpsim.Workload.preset("gpt2")
+        print(workload.size_bytes, workload.scaled(accumulation_steps=4).compute_s)
     """
 
     forward_s: float
@@ -409,6 +416,7 @@ class Workload(Displayed):
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, which `Workload.load` and every command read."""
         from ddpsim.formats.native import save
 
         save(self, path)

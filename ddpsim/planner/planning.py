@@ -46,10 +46,24 @@ def plan(
     compression: Compression | None = None,
     **ddp_kwargs: Any,
 ) -> Plan:
-    """The best layout for a strategy on that torch (by default the workload's, else the newest).
+    """The best buckets, or FSDP2 settings, for one strategy. `advise` compares the strategies.
 
-    The other keywords are the strategy's own, and the plan remembers them. A bucket size among them is shown beside a
-    DDP plan as "your setting", and is kept by a sharded one. The plan's `notes` are also raised as warnings.
+    It simulates many layouts, and leaves the default only for a gain that the prediction can resolve. The plan
+    remembers the keywords. Its `notes` are also raised as warnings.
+
+    Keywords:
+        strategy: "ddp", "sharded" or "fsdp".
+        deterministic: Plan for sums whose bits depend on neither the buckets nor the strategy.
+        torch_version: The torch that will train, such as "2.9". By default the workload's, or else the newest.
+        compression: "bf16" or "fp16", to send 16-bit gradients under DDP or the sharded step.
+        bucketing: "fine", to let all dtypes fill DDP's buckets together.
+        For "ddp": DistributedDataParallel's own. A bucket size is shown beside the plan as "your setting".
+        For "sharded": `param_dtype`, `reduce_dtype`, `overlap_gathers`, and a bucket size, which is then kept.
+        For "fsdp": `param_dtype`, `reduce_dtype`, `shard_size` and `reshard_after_forward`. What is given is kept.
+
+    Example:
+        plan = ddpsim.plan(ddpsim.Workload.preset("gpt2"), ddpsim.Cluster.preset("ethernet-100g"))
+        print(plan.verdict, plan.code())
     """
     modes = {"deterministic": deterministic, "bucketing": bucketing, "compression": compression}
     result = quiet_plan(workload, cluster, parse_settings(strategy, ddp_kwargs | modes), torch_version)

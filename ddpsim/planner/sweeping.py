@@ -41,8 +41,17 @@ def sweep(
 ) -> list[dict[str, Any]]:
     """Simulate every combination, and return rows that `pandas.DataFrame` takes as they are.
 
-    `bandwidths` and `latencies` are factors on the cluster's own. Each cluster, world size and link gets a row
-    for DDP's default, each of `caps_mb`, the best single cap and the plan. The other keywords are those of `plan`.
+    Each cluster, world size and link gets a row for DDP's default, each cap, the best single cap and the plan.
+
+    Keywords:
+        caps_mb: The bucket caps to try, in MiB.
+        world_sizes: The numbers of ranks, by default the cluster's own. Each rank's batch is held fixed.
+        bandwidths, latencies: Factors on the cluster's own.
+        The others: As for `plan`.
+
+    Example:
+        rows = ddpsim.sweep(workload, cluster, caps_mb=[5, 100], world_sizes=[8, 64])
+        print(min(rows, key=lambda row: row["step_s"]))
     """
     check_type("workload", workload, Workload)
     several = isinstance(cluster, Iterable) and not isinstance(cluster, str)

@@ -35,11 +35,20 @@ def simulate(
     seed: int = 0,
     **ddp_kwargs: Any,
 ) -> Timeline:
-    """Simulate one training step under a strategy's keywords, a plan, or with neither, DDP's default.
+    """One training step, laid out in time: under a plan, under a strategy's keywords, or else under DDP's default.
 
-    Keywords given beside a plan override it. `jitter` (True for the profile's own spread, or a relative
-    standard deviation) and `slow_ranks` (`{3: 1.2}`: rank 3 computes 20% longer) make the ranks differ;
-    the result is then the median step, and has `p95_step_s`.
+    Nothing is searched. Keywords that are given beside a plan override it.
+
+    Keywords:
+        strategy, deterministic, bucketing, compression, and the strategy's own: As for `plan`.
+        jitter: Lets the ranks differ, by a relative standard deviation, or with True by the profile's own spread. The
+            result is then the median step, and has `p95_step_s`.
+        slow_ranks: With `{3: 1.2}`, rank 3 computes 20% longer.
+        seed: For `jitter`.
+
+    Example:
+        step = ddpsim.simulate(workload, cluster, bucket_cap_mb=100)
+        print(step.step_s, step.exposed_s)
     """
     check_type("workload", workload, Workload)
     check_type("cluster", cluster, Cluster)

@@ -45,6 +45,9 @@ def explore(
 
     The keywords are those of `plan`; `bucket_cap_mb` is where the first slider starts. Under DDP, the advice below
     the figure compares the plan with that slider's cap. Needs the `widgets` extra.
+
+    Example:
+        ddpsim.explore(workload, cluster, strategy="sharded")  # as a cell's last line
     """
     check_type("workload", workload, Workload)
     check_type("cluster", cluster, Cluster)

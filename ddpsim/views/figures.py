@@ -64,7 +64,11 @@ def rivals_and_plan(plan: Plan) -> dict[str, Timeline]:
 
 
 def cap_curve(plan: Plan) -> Figure:
-    """Step time against `bucket_cap_mb` under the plan's strategy, with its rivals, the plan and the lower bound."""
+    """Step time against `bucket_cap_mb` under the plan's strategy, with its rivals, the plan and the lower bound.
+
+    Example:
+        ddpsim.figures.cap_curve(plan)
+    """
     check_type("plan", plan, Plan)
     if not isinstance(plan.settings, BucketSettings):
         raise InputError(f"the {plan.strategy!r} strategy has no bucket cap; draw plan.figure() instead")
@@ -114,6 +118,9 @@ def scaling_curve(plan: Plan, world_sizes: Iterable[int] | None = None) -> Figur
 
     The bands show each step's `step_range_s`. Each rank's batch is held fixed. A strategy that shares out the
     optimizer's work can pass 100%.
+
+    Example:
+        ddpsim.figures.scaling_curve(plan, world_sizes=[8, 64])
     """
     check_type("plan", plan, Plan)
     sizes = _sizes(plan.cluster, world_sizes)
@@ -145,6 +152,9 @@ def strategy_curves(subject: Advice | Plan, world_sizes: Iterable[int] | None = 
     """Throughput above memory, against world size, for each strategy at its best. The device's limit is drawn in.
 
     Each rank's batch is held fixed, so a level line is perfect scaling. A hollow marker is a plan that does not fit.
+
+    Example:
+        ddpsim.figures.strategy_curves(plan, world_sizes=[8, 64])
     """
     if isinstance(subject, Advice):
         keywords = subject.keywords
@@ -177,7 +187,11 @@ def strategy_curves(subject: Advice | Plan, world_sizes: Iterable[int] | None = 
 
 
 def gain_map(plan: Plan, bandwidths: Iterable[float] = _FACTORS, latencies: Iterable[float] = _FACTORS) -> Figure:
-    """The share of the default's step that a plan saves, when made anew for these multiples of the link's figures."""
+    """The share of the default's step that a plan saves, when made anew for these multiples of the link's figures.
+
+    Example:
+        ddpsim.figures.gain_map(plan, bandwidths=[0.5, 1], latencies=[1, 2])
+    """
     check_type("plan", plan, Plan)
     columns, rows = listed("bandwidths", bandwidths), listed("latencies", latencies)
     grid = [[_replanned(plan, plan.cluster.scaled(bandwidth=x, latency=y)) for x in columns] for y in rows]

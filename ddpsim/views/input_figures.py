@@ -51,7 +51,11 @@ def gradient_arrivals(workload: Workload) -> Figure:
 
 
 def traced_step(workload: Workload) -> Figure:
-    """Where the time of a traced step went: compute, communication, waiting, the host, DDP and data loading."""
+    """Where the time of a traced step went: compute, communication, waiting, the host, DDP and data loading.
+
+    Example:
+        ddpsim.figures.traced_step(ddpsim.Workload.load("trace.json"))
+    """
     check_type("workload", workload, Workload)
     if not (workload.traced and workload.traced.breakdown):
         raise InputError(f"{workload.name} has no traced step to explain; load a profiler trace with Workload.load")
@@ -73,7 +77,11 @@ def traced_step(workload: Workload) -> Figure:
 
 
 def all_reduce_curve(subject: Cluster | Plan) -> Figure:
-    """Collective time against size, with the measured points. For a plan, its own collectives and their sizes."""
+    """Collective time against size, with the measured points. For a plan, its own collectives and their sizes.
+
+    Example:
+        ddpsim.figures.all_reduce_curve(cluster)
+    """
     plan = subject if isinstance(subject, Plan) else None
     cluster = subject.cluster if isinstance(subject, Plan) else subject
     check_type("the subject", cluster, Cluster)

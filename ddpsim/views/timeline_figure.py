@@ -72,7 +72,11 @@ class _Bar(NamedTuple):
 
 
 def timelines(*steps: Timeline, title: str = "Where the time goes") -> Figure:
-    """The host, compute, each collective and exposed communication. Hover for parameter names."""
+    """The host, compute, each collective and exposed communication. Hover for parameter names.
+
+    Example:
+        ddpsim.figures.timelines(ddpsim.simulate(workload, cluster), ddpsim.simulate(workload, cluster, plan))
+    """
     if not steps:
         raise InputError("there is nothing to draw; give at least one Timeline, as ddpsim.simulate returns")
     for step in steps:
@@ -114,7 +118,8 @@ def memory_curve(subject: Timeline | Plan | Advice) -> Figure:
 
     Advice is drawn by its best plan, or if nothing fits, by the one that needs the least.
 
-        ddpsim.figures.memory_curve(ddpsim.advise(workload, cluster)).show()
+    Example:
+        ddpsim.figures.memory_curve(plan)
     """
     subject = subject.closest if isinstance(subject, Advice) else subject
     step = timeline_of(subject) if isinstance(subject, Plan) else subject

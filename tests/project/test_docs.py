@@ -1,12 +1,16 @@
 """Runs the manual's examples. A block that cannot run here says why in a `<!-- not run: ... -->` line above it."""
 
+import inspect
 import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
+
+import ddpsim
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,3 +52,18 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.slow
+def test_the_docstrings_teach_by_examples_and_those_that_need_no_ranks_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    workload, cluster = ddpsim.Workload.preset("resnet50"), ddpsim.Cluster.preset("ethernet-100g")
+    given = {"ddpsim": ddpsim, "workload": workload, "cluster": cluster, "plan": ddpsim.plan(workload, cluster)}
+    public = [getattr(module, name) for module in (ddpsim, ddpsim.figures) for name in module.__all__]
+    for value in public:
+        example = textwrap.dedent(inspect.getdoc(value).partition("Example:\n")[2])
+        if not value.__module__.startswith("ddpsim.") or value.__module__ == "ddpsim.errors":
+            continue
+        assert example, value
+        if value not in (ddpsim.Validation, ddpsim.explore, ddpsim.figures.traced_step):
+            exec(example, dict(given))

@@ -25,7 +25,19 @@ Step = Callable[[Any], torch.Tensor]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Job:
-    """A plain module and how to train it."""
+    """A plain module and how to train it: what the commands' JOB function returns, and what `validate` takes.
+
+    `step(model)` runs one microbatch's forward on the module that it is given, and returns the loss.
+
+    Keywords:
+        optimizer: Its step is timed, and its state counts in memory.
+        accumulation_steps: The microbatches in one optimizer step.
+        max_grad_norm: The step clips its gradients to this norm.
+        ddp_kwargs: The keywords that training gives DistributedDataParallel.
+
+    Example:
+        job = ddpsim.Job(model, lambda module: module(batch).sum(), optimizer=optimizer, max_grad_norm=1.0)
+    """
 
     model: nn.Module
     step: Step

@@ -41,6 +41,13 @@ def autotune(
 
     The model, the optimizer and the RNG are left as they were. A `cluster` from an earlier run saves the
     calibration. The result's `ddpsim_plan` is the plan.
+
+    Keywords:
+        optimizer, accumulation_steps, steps: As for `profile`.
+        The others: As for `wrap`.
+
+    Example:
+        ddp = ddpsim.autotune(model, lambda module: module(batch).sum(), optimizer=optimizer, device_ids=[gpu])
     """
     settings = DdpSettings.parse(
         ddp_kwargs | {"deterministic": deterministic, "bucketing": bucketing, "compression": compression}

@@ -44,6 +44,12 @@ def profile(
     `step(model)` runs one microbatch's forward and returns its loss. The times are medians over `steps` steps,
     after two that warm up. With `max_grad_norm` each step clips its gradients. Weights, gradients, buffers,
     optimizer state and RNG are left as they were, and so is a DDP wrapper that holds the module.
+
+    Keywords:
+        optimizer, accumulation_steps, max_grad_norm: As for a `Job`.
+
+    Example:
+        workload = ddpsim.profile(model, lambda module: module(batch).sum(), optimizer=optimizer)
     """
     check_count("steps", steps, low=1, high=MAX_STEPS)
     job = Job(model, step, optimizer=optimizer, accumulation_steps=accumulation_steps, max_grad_norm=max_grad_norm)

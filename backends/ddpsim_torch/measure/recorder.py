@@ -65,6 +65,14 @@ def record(model: nn.Module) -> Iterator[Recording]:
     Forward runs from the call of the model to the gradient of its output. Microbatches belong to one step until an
     optimizer steps or the gradients are cleared. The times are medians over the last 50 steps, less the warm-up.
     Under DDP each all-reduce is waited for as it starts, and left out of the times.
+
+    Example:
+        with ddpsim.record(model) as recording:
+            for _ in range(6):
+                optimizer.zero_grad()
+                model(batch).sum().backward()
+                optimizer.step()
+        print(recording.workload)
     """
     recorder, recording = Recorder(model), Recording()
     with recorder.attached():

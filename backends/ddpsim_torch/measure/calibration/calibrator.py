@@ -49,6 +49,11 @@ def calibrate(
 
     It repeats its sweep for up to `budget_s`, and always finishes the first pass. With `nproc` it starts that many
     local ranks instead, behind a `link` such as "1gbit" if one is given, and `timeout_s` bounds their waits.
+
+    Example:
+        cluster = ddpsim.calibrate()  # on every rank, after init_process_group
+        if torch.distributed.get_rank() == 0:
+            cluster.save("cluster.json")
     """
     check_number("budget_s", budget_s, high=3600, unit=" of seconds")
     if nproc is None and link is None and dist.is_initialized():

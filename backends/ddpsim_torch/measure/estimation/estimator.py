@@ -42,6 +42,11 @@ def estimate(
 
     `gpu` is a name such as "H100", or a dict with `memory_bytes`, `memory_bytes_per_s` and `flops_per_s` for each type.
     `step_s` scales all times to a step measured on one GPU: forward, backward, and clipping and the optimizer if given.
+
+    Example:
+        with torch.device("meta"):
+            model, batch = torch.nn.Linear(8192, 8192), torch.ones(4096, 8192)
+        workload = ddpsim.estimate(model, lambda module: module(batch).sum(), gpu="H100")
     """
     hardware = chosen_gpu(gpu)
     if step_s is not None:
