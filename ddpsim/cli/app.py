@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import ddpsim
-from ddpsim.cli import offline, on_ranks, scripts
+from ddpsim.cli import offline, on_ranks, scripts, tuning
 from ddpsim.cli.output import complain, warnings_to_stderr
 from ddpsim.errors import InputError, RunError
 
@@ -31,8 +31,8 @@ def _list_under(panel: str, *commands: Callable[..., None]) -> None:
 
 _list_under(
     "On real ranks",
-    on_ranks.demo,
-    on_ranks.tune,
+    tuning.demo,
+    tuning.tune,
     scripts.run,
     on_ranks.profile,
     on_ranks.calibrate,

@@ -13,15 +13,10 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ddpsim.data.advice import Advice
-from ddpsim.data.plan import Plan
-from ddpsim.data.validation import Validation
 from ddpsim.errors import DdpsimWarning, InputError, printable, warn
 from ddpsim.formats.files import check_writable
-from ddpsim.formats.results import advice_document, plan_document, validation_document
-from ddpsim.views.describe_results import describe_further, describe_plan
 from ddpsim.views.description import Description
-from ddpsim.views.terminal import renderable, shortened
+from ddpsim.views.terminal import MOST_LINES, renderable, shortened
 from ddpsim_torch.launch.environment import launched_rank
 
 
@@ -46,11 +41,11 @@ def show(value: Any, document: Callable[[Any], dict[str, Any]], *, as_json: bool
         print_rich(renderable(value, notes=False))
 
 
-def show_short(description: Description, other_notes: Iterable[str] = ()) -> None:
+def show_short(description: Description, other_notes: Iterable[str] = (), *, most_lines: int = MOST_LINES) -> None:
     """Prints a short answer, and as many of its warnings as leave it short. `other_notes` are from `held_warnings`."""
     known = set(map(printable, [*description.notes, *(description.more.notes if description.more else ())]))
     others = [note for note in dict.fromkeys(other_notes) if note not in known]
-    short = shortened(replace(description, notes=[*others, *description.notes]), "--verbose")
+    short = shortened(replace(description, notes=[*others, *description.notes]), "--verbose", most_lines=most_lines)
     warn_of(short.notes)
     print_rich(renderable(short, notes=False))
 
@@ -73,18 +68,6 @@ def held_warnings() -> Iterator[list[str]]:
     except BaseException:
         warn_of(held)
         raise
-
-
-def show_tuned(plan: Plan, validation: Validation, advice: Advice | None = None, *, as_json: bool) -> None:
-    """Prints what was measured, then the plan in that light, and last what else is predicted to help."""
-    warn_of((*plan.notes, *validation.notes))
-    if as_json:
-        results = {"plan": plan_document(plan), "validation": validation_document(validation)}
-        print_json(results | {"advice": advice and advice_document(advice)})
-        return
-    print_rich(renderable(validation, notes=False), "", renderable(describe_plan(plan, validation), notes=False))
-    if advice and (further := describe_further(advice, plan)):
-        print_rich("", renderable(further))
 
 
 def warn_of(notes: Iterable[str]) -> None:

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 from typer import Argument, Option
@@ -12,15 +12,18 @@ from typer import Argument, Option
 from ddpsim.cli import options as opt
 from ddpsim.cli.output import check_outputs, complain, tell
 from ddpsim.data.plan import Plan
+from ddpsim.data.settings import BASELINE, Settings
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError, RunError, warn
+from ddpsim.strategies import STRATEGIES
 from ddpsim_torch.launch.script_family import Family
 from ddpsim_torch.launch.script_processes import Command, Ending, become_python, rank_environments, run_python
 
-_LINES_TO_CHANGE = """\
-    model, optimizer = ddpsim.prepare(model, optimizer, ddpsim.Plan.load({path!r}))  # not DistributedDataParallel
-    ddpsim.clip_grad_norm_(model, max_norm)  # not torch.nn.utils.clip_grad_norm_
-    state = ddpsim.full_state(model, optimizer)  # on all ranks, for a checkpoint"""
+
+class Watched(NamedTuple):
+    workload: Workload
+    why_stock: str | None
+    """What would keep `run` from giving the script any other strategy than DDP."""
 
 
 def run(
@@ -31,13 +34,11 @@ def run(
     ] = None,
     nproc: opt.Nproc = None,
 ) -> None:
-    """Train an unchanged script to its end with a plan's buckets."""
-    plan = Plan.load(plan_file)
-    if plan.strategy != "ddp":
+    """Train an unchanged script to its end under a plan."""
+    if reason := why_run_refuses(Plan.load(plan_file).settings):
         raise InputError(
-            f"{plan_file}: the {plan.strategy!r} strategy takes over the optimizer, so it cannot be put into an "
-            f"unchanged script; change these lines and start the script as usual:\n"
-            + _LINES_TO_CHANGE.format(path=str(plan_file))
+            f"{plan_file}: {reason}; start the script as usual, with this line in place of DistributedDataParallel:\n"
+            f"model, optimizer = ddpsim.prepare(model, optimizer, ddpsim.Plan.load({str(plan_file)!r}))"
         )
     script = Command.parse(command)
     check_outputs(output, inputs=[plan_file, script.words[0]])
@@ -49,18 +50,26 @@ def run(
     _exit_as(run_python(arguments, [each | Family(script.name).variables() for each in environments]))
 
 
+def why_run_refuses(settings: Settings, why_stock: str | None = None) -> str | None:
+    strategy = STRATEGIES[settings.strategy]
+    if settings.strategy == BASELINE:
+        return None
+    if not strategy.adopts_ddp:
+        return f"{strategy.title} cannot take over from a DDP that a script has built"
+    if modes := [name for name in ("deterministic", "param_dtype") if settings.keywords.get(name)]:
+        return f"{strategy.title} takes over after a first step of stock DDP, which would lack the plan's {modes[0]}"
+    return why_stock
+
+
 def names_a_script(words: Sequence[str]) -> bool:
     """Whether `tune` was given a script, as opposed to a JOB."""
     return len(words) > 1 or words[0].endswith(".py")
 
 
-def watch_script(script: Command, nproc: int | None, stand_ins: Path) -> Workload:
+def watch_script(script: Command, nproc: int | None, stand_ins: Path) -> Watched:
     """Runs the script for a few steps, in processes of its own so that all its memory is free afterwards."""
     environments = rank_environments(nproc)
-    tell(
-        f"Running {script.name} for its first few optimizer steps. These steps are real, and so is what it logs and "
-        "saves in them, but it cannot overwrite or delete an existing file."
-    )
+    tell(f"Watching the first steps of {script.name}. These steps are real, but they cannot harm an existing file.")
     with tempfile.TemporaryDirectory() as folder:
         family = Family(script.name, folder, os.path.abspath(stand_ins))
         variables = family.variables()
@@ -75,7 +84,8 @@ def watch_script(script: Command, nproc: int | None, stand_ins: Path) -> Workloa
         if ending.status or not (workloads := sorted(Path(folder).glob("*.json"))):
             how = f"stopped, as {ending.death}," if ending.death else f"ended with status {ending.status}"
             raise RunError(f"{script.name} {how} before its steps were recorded; see its output above")
-        return Workload.load(workloads[0])
+        reasons = (path.read_text(encoding="utf-8") for path in Path(folder).glob("*.stock"))
+        return Watched(Workload.load(workloads[0]), next(reasons, None))
 
 
 def _exit_as(ending: Ending) -> None:

@@ -143,6 +143,8 @@ class Validation(Displayed):
     failures: tuple[str, ...] = ()
     refitted: Cluster | None = None
     """The plan's cluster refitted to this run, if that was asked for. Predictions then come from it."""
+    is_replay: bool = False
+    """The ranks sent gradients of the recorded sizes at the recorded times, and waited instead of computing."""
     plan: Plan | None = None
     notes: tuple[str, ...] = ()
 

@@ -68,6 +68,8 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
     """What a script must do beside pasting the plan's code."""
     is_stock: ClassVar[bool] = False
     """Whether PyTorch runs it without ddpsim. Such a strategy wins a tie."""
+    adopts_ddp: ClassVar[bool] = False
+    """Whether `ddpsim run` can give it to an unchanged script that builds DDP."""
     bucket_noun: ClassVar[str] = "bucket"
     reduction: ClassVar[CollectiveKind] = "all_reduce"
     """The collective that carries the gradients."""

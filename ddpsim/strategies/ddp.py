@@ -183,7 +183,7 @@ def checked_ddp_kwargs(ddp_kwargs: Mapping[str, Any]) -> dict[str, Any]:
 class Ddp(BucketStrategy[DdpSettings]):
     settings_type = DdpSettings
     title = "DDP"
-    is_stock = True
+    is_stock = adopts_ddp = True
     large_buckets = (
         "Large ones start too late for backward to hide them. The default can lie off the curve, since it caps its "
         "first bucket at 1 MiB."

@@ -15,7 +15,6 @@ from ddpsim.strategies.simulation import timeline_of
 from ddpsim.units import format_bytes, format_seconds
 from ddpsim.views.describe_advice import (
     describe_advice,
-    levers_table,
     likely,
     memory_tables,
     modes_of,
@@ -41,7 +40,6 @@ from ddpsim.views.description import (
 )
 
 LOWER_BOUND = "lower bound"
-_TOP_LEVERS = 3
 _STRESSES = ("bandwidth", "latency", "compute")
 
 
@@ -163,22 +161,6 @@ def describe_validation(validation: Validation) -> Description:
         facts=facts,
         tables=tables,
         notes=validation.notes,
-    )
-
-
-def describe_further(advice: Advice, tuned: Plan) -> Description | None:
-    """What the advice adds to a plan that was just measured, if anything."""
-    headline = []
-    if advice.best is None or advice.best.strategy != tuned.strategy:
-        headline.append(advice.verdict)
-        headline += [f"ddpsim tune --strategy {advice.best.strategy} measures it."] if advice.best else []
-    if not headline and not advice.levers:
-        return None
-    return Description(
-        title="Predictions that this run did not measure",
-        headline=headline,
-        remedies=advice.remedies,
-        tables=[levers_table(advice.levers[:_TOP_LEVERS], advice.best)] if advice.best and advice.levers else [],
     )
 
 

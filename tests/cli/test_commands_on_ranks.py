@@ -8,7 +8,7 @@ import pytest
 
 import ddpsim
 from command_line import run_command, run_in_process, validation_of
-from ddpsim.cli.on_ranks import TUNE_FILES, _results_in
+from ddpsim.cli.tuning import TUNE_FILES, _results_in
 
 JOBS = """
 import os

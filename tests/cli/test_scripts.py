@@ -70,26 +70,32 @@ def odd_workload(tmp_path):
 def test_a_script_is_tuned_and_then_run_with_no_edit(framework, tmp_path):
     if framework != "plain":
         pytest.importorskip(framework)
-    script = PLAIN if framework == "plain" else [str(SCRIPTS / "framework_script.py"), framework]
+
+    def script(name):
+        if framework == "plain":
+            return [*PLAIN, "--save", f"{name}.weights"]
+        return [str(SCRIPTS / "framework_script.py"), framework, name]
+
     tune = ["tune", "-o", "results", "--rounds", "1", "--json"]
     if framework == "plain":
-        tuned = torchrun("-m", "ddpsim", *tune, "--", *script, "--save", "tuned.pt", cwd=tmp_path)
+        tuned = torchrun("-m", "ddpsim", *tune, "--", *script("tuned"), cwd=tmp_path)
     else:
-        tuned = run_command(*tune, "--nproc", "2", "--", *script, "--save", "tuned.pt", cwd=tmp_path)
+        tuned = run_command(*tune, "--nproc", "2", "--", *script("tuned"), cwd=tmp_path)
     assert validation_of(tuned)["layout_matches"]
     assert "These steps are real" in tuned.stderr
-    assert not (tmp_path / "tuned.pt").exists()
+    assert "Only DDP's buckets are tuned" not in tuned.stderr
+    assert not (tmp_path / "tuned.weights").exists()
     assert len(re.findall(r"^step \d", tuned.stderr, re.MULTILINE)) <= 5
     workload = ddpsim.Workload.load(tmp_path / "results" / "workload.json")
     assert (workload.accumulation_steps, workload.clips) == (2, True)
 
     plan = plan_with_several_buckets(workload, tmp_path)
     (tmp_path / "observer.py").write_text(OBSERVER)
-    ran = run_command("run", "plan.json", "--nproc", "2", "--", "observer.py", *script, "--save", "a.pt", cwd=tmp_path)
+    ran = run_command("run", "plan.json", "--nproc", "2", "--", "observer.py", *script("a"), cwd=tmp_path)
     assert ran.returncode == 0, ran.stderr
     assert json.loads((tmp_path / "built.json").read_text()) == [sorted(bucket.params) for bucket in plan.buckets]
-    assert torchrun(*script, "--save", "b.pt", cwd=tmp_path).returncode == 0
-    torch.testing.assert_close(torch.load(tmp_path / "a.pt"), torch.load(tmp_path / "b.pt"), rtol=0, atol=0)
+    assert torchrun(*script("b"), cwd=tmp_path).returncode == 0
+    torch.testing.assert_close(torch.load(tmp_path / "a.weights"), torch.load(tmp_path / "b.weights"), rtol=0, atol=0)
 
 
 def test_run_replaces_the_caps_and_leaves_the_rest_to_the_script(odd_workload, tmp_path):
@@ -148,7 +154,7 @@ def test_tune_says_why_a_script_cannot_be_watched(way, status, message, tmp_path
 @slow
 def test_a_step_ends_when_all_its_optimizers_have_stepped(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(SCRIPTS)
-    workload = watch_script(Command.parse(["-um", "odd_script", "two optimizers"]), 1, tmp_path / "stand-ins")
+    workload = watch_script(Command.parse(["-um", "odd_script", "two optimizers"]), 1, tmp_path / "stand-ins").workload
     assert workload.optimizer_s >= 0.2
     assert re.findall(r"iteration (\d)", capfd.readouterr().err) == list("01234")
 
@@ -175,9 +181,9 @@ def test_a_bad_command_is_refused_before_anything_runs(
     assert (status, message in errors, "These steps are real" in errors) == (2, True, False), errors
 
 
-def test_run_prints_the_lines_to_change_for_a_sharded_plan(tmp_path, capsys):
+def test_run_prints_the_lines_to_change_for_an_fsdp_plan(tmp_path, capsys):
     path = str(tmp_path / "plan.json")
-    ddpsim.plan(ddpsim.Workload.preset("gpt2"), ddpsim.Cluster.preset("ethernet-10g"), strategy="sharded").save(path)
+    ddpsim.plan(ddpsim.Workload.preset("gpt2"), ddpsim.Cluster.preset("ethernet-10g"), strategy="fsdp").save(path)
     status, _, errors = run_in_process(capsys, "run", path, "--nproc", "2", "--", ODD)
     assert status == 2
     assert f"ddpsim.prepare(model, optimizer, ddpsim.Plan.load({path!r}))" in errors

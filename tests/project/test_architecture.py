@@ -117,9 +117,7 @@ def test_no_strategy_is_named_outside_its_own_files():
         for module, tree in modules().items()
         if module not in REGISTRIES
     }
-    assert {module: names for module, names in found.items() if names} == {
-        "ddpsim.cli.on_ranks": {"sharded"}
-    }  # the demo
+    assert {module: names for module, names in found.items() if names} == {}
 
 
 def private_names_in(tree):

@@ -9,7 +9,6 @@ from rich.console import Console
 
 import ddpsim
 import view_samples as samples
-from ddpsim.cli.output import show_tuned
 from ddpsim.data.clocks import HostTimes
 from ddpsim.data.curve import Curve
 from ddpsim.data.workload import TracedRun
@@ -118,15 +117,6 @@ def test_a_measurement_outranks_the_plans_own_verdict(plan, speedup, opening, pa
     described = describe_plan(plan, replace(validation, trials=(validation.trial("default"), timed)))
     assert described.headline[0].startswith(opening)
     assert bool(described.code) == pasted
-
-
-def test_after_a_measurement_further_advice_is_called_a_prediction(plan, capsys):
-    advice = ddpsim.advise(plan.workload, plan.cluster.scaled(bandwidth=0.3))
-    show_tuned(plan, samples.validation(plan), advice, as_json=False)
-    measured, predicted = " ".join(capsys.readouterr().out.split()).split("Predictions that this run did not measure")
-    assert measured.startswith("Confirmed")
-    assert f"ddpsim tune --strategy {advice.best.strategy} measures it" in predicted
-    assert "accumulation_steps=" in predicted
 
 
 def test_nothing_to_change_means_nothing_to_paste():

@@ -10,7 +10,6 @@ import shutil
 import statistics
 import sys
 import time
-import warnings
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -23,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpsim.data.plan import Plan
 from ddpsim.data.settings import without_caps
-from ddpsim.errors import DdpsimWarning, InputError, printable
+from ddpsim.errors import InputError, printable
 from ddpsim.formats.files import write_text
 from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.units import format_seconds
@@ -32,6 +31,7 @@ from ddpsim_torch.base.module_hooks import eager
 from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.jobs.scripts import STEPS_WITHOUT_DDP, Construct, Script, called_since_asked
 from ddpsim_torch.launch.file_guard import exit_without_unwinding
+from ddpsim_torch.launch.output import divert_warnings
 from ddpsim_torch.launch.script_family import REFUSED, is_rank
 from ddpsim_torch.runtime.ddp.runtime import wrap_by
 
@@ -57,7 +57,7 @@ class PlannedScript(Script):
         self._notes: list[str] = []
 
     def run(self) -> None:
-        self._show_warnings_as_notes()
+        divert_warnings(self._note)
         atexit.register(self._end)  # before the script's own handlers, so that it runs after them
         register_optimizer_step_post_hook(eager(self._after_optimizer))
         try:
@@ -70,18 +70,6 @@ class PlannedScript(Script):
             self._notes.append(line)
             if self._reports:
                 print(f"warning: {printable(line)}", file=sys.stderr)
-
-    def _show_warnings_as_notes(self) -> None:
-        show_other = warnings.showwarning
-
-        def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-            if issubclass(category, DdpsimWarning):
-                self._note(str(message))
-            else:
-                show_other(message, category, *place, **more)
-
-        warnings.simplefilter("always", DdpsimWarning)
-        warnings.showwarning = show
 
     def build(self, ddp: DistributedDataParallel, keywords: dict[str, Any], construct: Construct) -> None:
         plan, settings = self._plan, self._plan.settings

@@ -1,6 +1,6 @@
 """What each rank does for `ddpsim profile` and `ddpsim tune`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,10 @@ from ddpsim.data.settings import Settings, without_caps
 from ddpsim.data.validation import Validation, ValidationOptions
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
+from ddpsim.planner.tuning import plan_to_run
+from ddpsim.planner.verdicts import recommended
 from ddpsim.strategies.ddp import DdpSettings
+from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.base.job import Job
 from ddpsim_torch.jobs.loader import job_name, load_job
 from ddpsim_torch.launch.process_group import share_refusal
@@ -28,9 +31,20 @@ def profile_on_rank(job: str, ddp_kwargs: dict[str, Any], steps: int | None) -> 
 
 
 def tune_on_rank(
-    job: str | Workload, folder: Path, settings: Settings, options: ValidationOptions
+    job: str | Workload,
+    folder: Path,
+    settings: Settings,
+    options: ValidationOptions,
+    others: Sequence[Settings] = (),
+    *,
+    as_measured: bool = False,
 ) -> tuple[Plan, Validation]:
-    """A Workload is planned for as it is, and replayed. Rank 0 writes each stage's file as soon as it has it."""
+    """The plan that was written, and the validation of the one that was measured.
+
+    A Workload is planned for as it is, and replayed. One of the `others` is measured instead if it is predicted to
+    gain enough. With `as_measured`, the plan is what the measurement recommends, and `settings` must be DDP's.
+    Rank 0 writes each stage's file as soon as it has it.
+    """
 
     def keep(save: Callable[[Path], None], name: str) -> None:
         refusal = None
@@ -50,9 +64,14 @@ def tune_on_rank(
     keep(workload.save, "workload.json")
     cluster = calibrate_on_rank(link=options.link)
     keep(cluster.save, "cluster.json")
-    plan = agreed_plan(workload, cluster, settings)
-    keep(plan.save, "plan.json")
-    return plan, validate_on_rank(loaded, plan, plan.settings, options)
+    plans = [agreed_plan(workload, cluster, each) for each in (settings, *others)]
+    plan = recommended(plans) or plans[0]
+    keep((plans[0] if as_measured else plan).save, "plan.json")
+    validation = validate_on_rank(loaded, plan, plan.settings, options)
+    if as_measured:
+        plan = from_rank(plan_to_run(validation, plans[0]), 0)
+        keep(plan.save, "plan.json")
+    return plan, validation
 
 
 def _profiled(job: Job, name: str, ddp_kwargs: dict[str, Any], steps: int) -> Workload:

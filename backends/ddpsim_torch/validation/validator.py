@@ -166,6 +166,7 @@ def _validated(job: Job, plan: Plan, contenders: dict[str, Settings], options: V
         not_checked=not_checked,
         failures=(*failures.values(), *missed),
         refitted=cluster if options.refit else None,
+        is_replay=isinstance(job.model, ReplayModel),
         plan=plan,
         notes=tuple(notes),
     )
