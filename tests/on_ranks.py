@@ -56,8 +56,10 @@ def _run(cases):
     failures = []
     for size, body in cases:
         group = _last_ranks(size)
+        subgroups = {}
         if "subgroups" in inspect.signature(body).parameters:
-            body = partial(body, subgroups={count: _last_ranks(count) for count in range(1, size + 1)})
+            subgroups = {count: _last_ranks(count) for count in range(1, size + 1)}
+            body = partial(body, subgroups=subgroups)
         failures.append(None)
         if isinstance(group, dist.ProcessGroup):
             try:
@@ -65,6 +67,9 @@ def _run(cases):
             except (Exception, pytest.fail.Exception):
                 failures[-1] = traceback.format_exc()
         dist.barrier()
+        for each in (group, *subgroups.values()):  # each has a thread that polls, and hundreds would slow all down
+            if isinstance(each, dist.ProcessGroup):
+                dist.destroy_process_group(each)
     return failures
 
 

@@ -118,7 +118,8 @@ class Work:
 
     def wait(self, *timeout):
         _checker.wait(torch.cpu.current_stream(), self._clock)
-        return self._work.wait(*timeout)
+        with torch._C._DisableTorchDispatch():  # Gloo's reduce-scatter copies here, from memory of its own
+            return self._work.wait(*timeout)
 
     def get_future(self):
         future = StreamFuture()
@@ -206,7 +207,7 @@ class Checker(TorchDispatchMode):
             work = method(*args, **kwargs)
         finally:
             self._posted = None
-        return Work(work, posted[-1]) if posted else work
+        return Work(work, posted[-1] if posted else {}) if posted or "reduce_scatter" in method.__name__ else work
 
     def touch(self, tensors, stream, what, *, writes, allocates=False):
         for tensor in tree_leaves(tensors):

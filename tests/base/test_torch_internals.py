@@ -1,10 +1,8 @@
 """One check for each private torch name, so that a new torch release fails here first and says what moved."""
 
 import ast
-import warnings
 from datetime import timedelta
 from pathlib import Path
-from types import MethodType
 
 import pytest
 import torch
@@ -240,68 +238,6 @@ def test_a_wrapper_without_its_hooks_starts_no_collective(one_rank):
     assert started_in_backward() == 0
 
 
-def test_storage_users_counts_aliases():
-    tensor = torch.ones(3)
-    assert internals.storage_users(tensor) == 1
-    alias = tensor.detach()
-    assert internals.storage_users(alias) == 2
-
-
-def test_a_tensor_without_memory_dispatches_to_its_class():
-    class Stub(torch.Tensor):
-        __torch_dispatch__ = classmethod(lambda *_: torch.tensor(7))
-
-    stub = internals.tensor_without_memory(Stub, torch.ones(2, 3))
-    assert (stub.shape, stub.sum().tolist()) == ((2, 3), 7)
-
-
-def test_subclass_overrides_can_be_turned_off():
-    class Loud(torch.Tensor):
-        __torch_function__ = classmethod(lambda *_: "overridden")
-
-    loud = torch.ones(2).as_subclass(Loud)
-    with internals.without_subclass_overrides():
-        assert loud.numel() == 2
-    assert loud.numel() == "overridden"
-
-
-def test_a_backward_knows_which_parameters_it_will_reach():
-    used, unused, seen = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(())), []
-    loss = used * 2
-    loss.register_hook(lambda _: seen.extend(map(internals.will_accumulate, (used, unused))))
-    loss.backward()
-    assert seen == [True, False]
-
-
-def test_a_hook_runs_before_a_compiled_call_until_it_is_undone(monkeypatch):
-    module, seen = nn.Identity(), []
-    assert internals.before_compiled_call(module, print) is None
-    monkeypatch.setattr(torch, "compile", lambda function: function)
-    module.compile()
-    undo = internals.before_compiled_call(module, lambda: seen.append("before"))
-    module(1)
-    undo()
-    module(1)
-    assert seen == ["before"]
-
-
-def test_a_replaced_step_runs_no_hooks_and_satisfies_schedulers():
-    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(()))])
-    optimizer.register_step_pre_hook(lambda *_: 1 / 0)
-
-    def step(self):
-        internals.note_step_for_schedulers(self)
-        internals.step_without_hooks(self)(self)
-
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    internals.mark_as_seen_by_schedulers(step)
-    optimizer.step = MethodType(step, optimizer)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        optimizer.step()
-        scheduler.step()
-
-
 def test_a_state_dict_names_its_modules_through_the_compile_wrapper():
     state = nn.Sequential(torch.compile(nn.BatchNorm1d(2), backend="eager")).state_dict()
     versions = {internals.without_compile_prefix(name): note for name, note in internals.module_versions(state).items()}
@@ -323,6 +259,7 @@ def test_the_folder_that_an_import_makes_is_removed():
 
 
 def test_a_bare_group_gathers(one_rank):
+    assert hasattr(dist.ProcessGroup, internals.REDUCE_SCATTER_METHOD)
     cpu, world = torch.device("cpu"), dist.group.WORLD
     assert internals.timeout_of(world, cpu) == timedelta(minutes=30)
     store = dist.PrefixStore("bare", internals.store_of(world))

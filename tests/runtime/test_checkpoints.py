@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import ddpsim
 from ddpsim_torch.base.groups import from_rank
-from ddpsim_torch.runtime.sharded.state_shards import boxes_of
+from ddpsim_torch.runtime.sharded.state_tensors import boxes_of
 from on_ranks import on_ranks
 from trained_models import (
     Convolutions,

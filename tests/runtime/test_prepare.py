@@ -1,6 +1,7 @@
 """What `prepare` takes from a plan, what it refuses, and what happens when a rank is lost."""
 
 import gc
+import time
 import weakref
 from dataclasses import replace
 from datetime import timedelta
@@ -36,12 +37,12 @@ def test_a_plan_gives_the_strategy_the_buckets_and_the_modes(group):
     for strategy in ("ddp", "sharded"):
         plan = plan_for(group, strategy)
         module, optimizer = ddpsim.prepare(*built(), plan, process_group=group)
-        assert isinstance(module, DistributedDataParallel) == (strategy == "ddp")
+        assert (type(module) is DistributedDataParallel) == (strategy == "ddp")
         train(module, optimizer, group, 2, max_norm=0.1)
         assert_same(ddpsim.full_state(module, optimizer), state_alone(3, 2, max_norm=0.1))
-    assert module.bucket_names == [bucket.params for bucket in plan.buckets]
-    assert len(module.bucket_names) > 1
-    assert len(ddpsim.prepare(*built(), plan, bucket_cap_mb=25, process_group=group)[0].bucket_names) == 1
+    assert [bucket.names for bucket in module.step.buckets] == [bucket.params for bucket in plan.buckets]
+    assert len(module.step.buckets) > 1
+    assert len(ddpsim.prepare(*built(), plan, bucket_cap_mb=25, process_group=group)[0].step.buckets) == 1
     with pytest.raises(ddpsim.InputError, match="another model"):
         ddpsim.prepare(*built(model=partial(Language, 20)), plan, process_group=group)
     with pytest.raises(ddpsim.InputError, match="use ddpsim.prepare"):
@@ -59,17 +60,6 @@ def test_a_plan_for_fsdp_gives_the_units(group):
     assert_same(ddpsim.full_state(module, optimizer), state_alone(3, 2))
 
 
-class Lookahead(torch.optim.Optimizer):
-    def __init__(self, groups):
-        self.inner = torch.optim.SGD(groups)
-        super().__init__(self.inner.param_groups, {})
-
-
-class Prodigy(torch.optim.Optimizer):
-    def __init__(self, groups):
-        super().__init__(groups, {"d0": 1e-6})
-
-
 def tied_by_memory():
     model = Language()
     model.head.weight = nn.Parameter(model.embedding.weight.data)
@@ -85,11 +75,6 @@ def on_meta():
 def test_what_cannot_work_is_refused_on_all_ranks_by_name(group):
     model = Language()
     cases = {
-        "LBFGS needs all the gradients": (model, torch.optim.LBFGS(model.parameters())),
-        "Lookahead wraps another optimizer": built(Lookahead),
-        "Free changes the weights in eval": built(type("Free", (torch.optim.SGD,), {"eval": print})),
-        "Prodigy with d0": built(Prodigy),
-        "Adam with differentiable": built(partial(torch.optim.Adam, differentiable=True)),
         "'weight' has a sparse gradient": built("SGD", partial(nn.Embedding, 3, 3, sparse=True)),
         "'embedding.weight' and 'head.weight' are two tensors": built(model=tied_by_memory),
         "meta device": built(model=on_meta),
@@ -109,12 +94,19 @@ def test_what_cannot_work_is_refused_on_all_ranks_by_name(group):
 
 
 @on_ranks(2)
-def test_an_alias_from_before_prepare_is_warned_of(group):
+def test_an_alias_from_before_prepare_follows_the_weight_or_is_refused(group):
     model, optimizer = built()
-    kept = model.head.bias.detach()
-    with pytest.warns(ddpsim.DdpsimWarning, match="'head.bias'"):
+    kept, row = model.state_dict(), model.head.weight.detach()[3]
+    module, optimizer = ddpsim.prepare(model, optimizer, strategy="sharded", deterministic=True, process_group=group)
+    train(module, optimizer, group, 2)
+    expected = state_alone(2, 2)["model"]
+    assert_same([kept, row], [expected, expected["head.weight"][3]])
+
+    model, optimizer = built()
+    array = model.head.bias.detach().numpy()
+    with pytest.raises(ddpsim.InputError, match=r"NumPy array.*'head.bias'"):
         ddpsim.prepare(model, optimizer, strategy="sharded", process_group=group)
-    assert kept.data_ptr() != model.head.bias.data_ptr()
+    assert array.ctypes.data == model.head.bias.data_ptr()
 
 
 @pytest.mark.parametrize("strategy", ["sharded", "fsdp"])
@@ -124,8 +116,11 @@ def test_a_prepared_model_that_nobody_holds_is_freed(group, strategy):
     train(module, optimizer, group, 2)
     held = [weakref.ref(each) for each in (module, optimizer, next(module.parameters()))]
     del module, optimizer
-    gc.collect()
-    gc.collect()
+    for _ in range(100):  # the last gathers are finished in the background
+        gc.collect()
+        if not any(each() is not None for each in held):
+            break
+        time.sleep(0.05)
     assert [each() for each in held] == [None] * 3
 
 
@@ -142,11 +137,9 @@ def test_a_silent_rank_ends_the_others_with_a_named_error(group, lost):
     module.wait_for_weights()
     dist.barrier(group)
     if group.rank() != 2:
-        with pytest.raises(ddpsim.RunError, match=r"rank \d failed"):  # noqa: PT012
-            optimizer.step()
-            module(0).backward()
-        with pytest.raises(ddpsim.RunError):
-            module.state_dict()
+        with pytest.raises(ddpsim.RunError, match=r"rank \d failed"):
+            optimizer.step() if lost == "before the update" else module(0).backward()
+        assert_same(module.module.state_dict(), state_alone(3, 1)["model"])
 
 
 def train_on_a_lagging_gpu(strategy):

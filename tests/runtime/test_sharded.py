@@ -1,7 +1,5 @@
 """The sharded step on real ranks, against one process that applies the reference mean."""
 
-import copy
-import io
 import math
 import warnings
 from functools import partial
@@ -14,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpsim
 from ddpsim_torch.base.groups import from_all_ranks
+from ddpsim_torch.runtime.base import runtime_of
 from on_ranks import on_ranks
 from trained_models import (
     OPTIMIZERS,
@@ -89,16 +88,16 @@ def test_every_elementwise_optimizer_takes_cut_tensors_of_any_layout_and_type(gr
 
 
 @on_ranks(3)
-def test_an_unknown_optimizer_gets_whole_parameters(group):
+def test_an_unknown_optimizer_gets_whole_gradients(group):
     assert_trains_as_one_process(group, Squares)
 
 
 @on_ranks(3)
 def test_each_rank_keeps_about_its_share_of_the_state(group):
-    for name in ("AdamW", type("Whole", (torch.optim.AdamW,), {})):
+    for name in ("AdamW", type("Whole", (torch.optim.AdamW,), {"ddpsim_elementwise": False})):
         module, optimizer = prepared(group, name, partial(Language, 64, 4), bucket_cap_mb=0.1)
         train(module, optimizer, group, 1)
-        held = sum(state["exp_avg"].numel() for state in optimizer.state.values() if state)
+        held = sum(state["exp_avg"].numel() for state in module.step.state.own.values() if state)
         total = sum(p.numel() for p in module.parameters() if p.requires_grad)
         assert sum(from_all_ranks(held, group)) == total
         assert held < 0.45 * total
@@ -138,13 +137,13 @@ def test_an_unused_parameter_does_not_hold_up_the_buckets_behind_it(group):
 
     module, optimizer = prepared(group, model=model)
     train(module, optimizer, group, 1)
-    with module.observed() as seen:
+    with runtime_of(module).observed() as seen:
         sent = []
         module.module.blocks[0].linear1.weight.register_hook(lambda _: sent.append(len(seen.reductions)))
         train(module, optimizer, group, 1)
         module.wait_for_weights()
     assert sent[0] > 1
-    assert [each.params for each in seen.gathers] == module.bucket_names[::-1]
+    assert [each.params for each in seen.gathers] == [bucket.names for bucket in module.step.buckets][::-1]
     assert all(each.ready <= each.start <= each.end for each in seen.reductions + seen.gathers)
 
 
@@ -281,7 +280,7 @@ def test_compression_rounds_only_what_is_sent(group, compression):
     module(group.rank()).backward()
     alone, _ = built()
     set_reference_gradients(alone, range(3))
-    found = module.whole_gradient(module.module.head.weight)
+    found = module.module.head.weight.grad.clone()
     assert not torch.equal(found, alone.head.weight.grad)
     torch.testing.assert_close(found, alone.head.weight.grad, rtol=0.02, atol=0.005)
 
@@ -303,38 +302,11 @@ def test_weights_that_the_user_replaces_are_the_ones_that_train(group):
 def test_what_would_silently_differ_raises_and_names_the_way_out(group):
     module, optimizer = prepared(group)
     train(module, optimizer, group, 1)
-    module(group.rank()).backward()
-    bias = module.module.head.bias
-    for stock in (
-        lambda: nn.utils.clip_grad_norm_(module.parameters(), 1.0),
-        lambda: nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True),
-        lambda: bias.grad.data.norm(),
-        lambda: bias.grad.add_(torch.ones(37)),
-    ):
-        with pytest.raises(ddpsim.InputError, match="ddpsim.clip_grad_norm_"):
-            stock()
-    with pytest.raises(ddpsim.InputError, match="that prepare returned"):
-        ddpsim.clip_grad_norm_(module.module, 1.0)
-
-    if group.rank() == 1:
-        for as_whole in (
-            lambda: torch.save(optimizer.state_dict(), io.BytesIO()),
-            lambda: built()[1].load_state_dict(optimizer.state_dict()),
-            lambda: copy.deepcopy(optimizer),
-        ):
-            with pytest.raises(ddpsim.InputError, match="ddpsim.full_state"):
-                as_whole()
-
-    before = module.whole_gradient(bias).clone()
-    bias.grad /= 4
-    bias.grad.data.mul_(2)
-    nn.utils.clip_grad_value_(module.parameters(), 0.01)
-    assert_same(module.whole_gradient(bias), (before / 2).clamp(-0.01, 0.01))
-
     with module.no_sync():
         module(group.rank()).backward()
-    with pytest.raises(ddpsim.InputError, match="outside no_sync"):
+    with pytest.raises(ddpsim.InputError, match="under no_sync"):
         optimizer.step()
+    optimizer.zero_grad()
     module.module.frozen.requires_grad_(True)
     with pytest.raises(ddpsim.InputError, match="'frozen.weight' was frozen"):
         train(module, optimizer, group, 1)
@@ -365,25 +337,11 @@ def test_one_rank_may_run_backward_through_the_plain_model_and_all_may_reset_sta
 
 
 @on_ranks(3)
-def test_parameter_names_follow_the_tensors_that_a_rank_updates(group):
-    class ByName(torch.optim.SGD):
-        def step(self):
-            for each in self.param_groups:
-                assert [names[p] for p in each["params"]] == each["param_names"]
-
-    model = Language()
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    module, optimizer = ddpsim.prepare(model, ByName(model.named_parameters()), strategy="sharded", process_group=group)
-    train(module, optimizer, group, 1)
-    assert optimizer.param_groups[0]["param_names"] == list(names.values())
-
-
-@on_ranks(3)
 def test_a_released_model_is_plain_again(group):
     module, optimizer = prepared(group)
     train(module, optimizer, group, 1)
-    module.release()
     model = module.module
+    runtime_of(module).release()
     assert_same(model.state_dict(), state_alone(3, 1)["model"])
     model(0).backward()
     assert type(model.head.bias.grad) is torch.Tensor

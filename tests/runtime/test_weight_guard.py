@@ -2,7 +2,10 @@
 
 import copy
 import io
+import os
 import pickle
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -14,11 +17,9 @@ from torch import nn
 
 import ddpsim
 from ddpsim_torch.base.groups import from_all_ranks
-from ddpsim_torch.base.torch_internals import without_subclass_overrides
+from ddpsim_torch.base.sharding_internals import without_subclass_overrides
 from ddpsim_torch.comm.communicator import Communicator
-from ddpsim_torch.runtime.sharded import step as sharded
-from ddpsim_torch.runtime.sharded import weight_guard
-from ddpsim_torch.runtime.sharded.step import ShardedStep
+from ddpsim_torch.runtime.sharded import magnitudes, reduction, weights
 from on_ranks import on_ranks
 from stream_order import Checker, checked_streams, first_deadlock
 from trained_models import Language, assert_same, built, prepared, state_alone, train, train_alone
@@ -52,7 +53,7 @@ def slowest_link():
 
 
 class Extension(nn.Module):
-    """Reads its weight as C++ does, without asking the tensor."""
+    """Takes its weight's raw pointer, as C++ does."""
 
     def __init__(self):
         super().__init__()
@@ -60,7 +61,14 @@ class Extension(nn.Module):
 
     def forward(self, x):
         with without_subclass_overrides():
+            self.weight.data_ptr()
             return x @ self.weight
+
+
+def scaled(x, weight):
+    """As a TorchScript function does, it passes the weight to an operator without asking its class."""
+    with without_subclass_overrides():
+        return x * weight
 
 
 class Nosy(Language):
@@ -71,7 +79,7 @@ class Nosy(Language):
         self.extension, self.unread = Extension(), nn.Linear(18, 18)
 
     def run(self, block, x):
-        return self.extension(block(x * self.blocks[1].norm2.weight))
+        return self.extension(block(scaled(x, self.blocks[1].norm2.weight)))
 
 
 def saved_and_loaded(value):
@@ -93,7 +101,40 @@ def evaluation(module):
     return loss
 
 
+def as_data(parameter):
+    other = torch.empty(0)
+    other.data = parameter
+    return other.clone()
+
+
+def on_a_thread(module):
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(as_data, module.parameters()))
+
+
+def in_a_forked_child(module):
+    with tempfile.TemporaryFile() as file:
+        if not (child := os.fork()):
+            torch.save(module.state_dict(), file)
+            file.flush()
+            os._exit(0)
+        os.waitpid(child, 0)
+        file.seek(0)
+        return list(torch.load(file).values())
+
+
+def each(read):
+    return lambda module: [read(parameter).detach().clone() for parameter in module.parameters()]
+
+
 READERS = {
+    "asarray": each(lambda p: torch.asarray(p, copy=True, requires_grad=False)),
+    "new_tensor": each(torch.ones(1).new_tensor),
+    "as_subclass": each(lambda p: p.as_subclass(torch.Tensor)),
+    "Parameter": each(nn.Parameter),
+    "as data": each(as_data),
+    "thread": on_a_thread,
+    "fork": in_a_forked_child,
     "state_dict": lambda module: list(module.state_dict().values()),
     "data": lambda module: [parameter.data.clone() for parameter in module.parameters()],
     "log": lambda module: [f"{parameter.norm():.9f} {parameter!r}" for parameter in module.parameters()],
@@ -114,22 +155,43 @@ def test_every_reader_sees_finished_weights_on_one_rank_alone(group):
             train(module, optimizer, group, [step])
             train_alone(alone, plain, 3, [step])
             module.zero_grad()
-            assert len(pending) == len(module.bucket_names), "nothing has waited yet"
+            assert len(pending) == len(module.step.buckets), "nothing has waited yet"
             if group.rank() == step % 3:
                 assert_same(read(module), read(alone), name)
         module.wait_for_weights()
 
 
+@on_ranks(3)
+def test_a_kept_state_dict_follows_the_weights_and_does_not_end_the_overlap(group):
+    with slowest_link() as pending:
+        module, optimizer = prepared(group)
+        kept = module.module.state_dict()
+        for step in range(2):
+            train(module, optimizer, group, [step])
+            assert len(pending) == len(module.step.buckets)
+            assert_same(saved_and_loaded(kept), state_alone(3, step + 1)["model"])
+
+
+@on_ranks(3)
+def test_a_raw_pointer_to_a_weight_on_its_way_raises_and_a_step_that_waits_has_none(group):
+    for overlaps in (True, False):
+        module, optimizer = prepared(group, overlap_gathers=overlaps)
+        train(module, optimizer, group, 1)
+        refused = pytest.raises(RuntimeError, match="data pointer") if overlaps else nullcontext()
+        with refused, without_subclass_overrides():
+            module.module.head.bias.data_ptr()
+        module.wait_for_weights()
+
+
 def without_guards():
-    return mock.patch.object(weight_guard.ArrivingParameter, "__torch_function__", nn.Parameter.__torch_function__)
+    return mock.patch.object(weights.Gather, "guard")
 
 
 WAITS = {
     "none": nullcontext,
     "at first use": without_guards,
-    "on entry": lambda: mock.patch.object(sharded, "guard_entries"),
-    "for an alias": lambda: mock.patch.object(sharded, "is_unguardable", return_value=False),
-    "for the reductions": lambda: mock.patch.object(ShardedStep, "_finish_reductions"),
+    "for an alias": lambda: mock.patch.object(weights.Weights, "_is_exposed", return_value=False),
+    "for the reductions": lambda: mock.patch.object(reduction.Reduction, "_finish_reductions"),
 }
 
 
@@ -213,12 +275,12 @@ def test_compiled_layers_see_finished_weights_without_recompiling(group, how):
     )
 
 
-def train_on_streams(group, left_out=nullcontext):
+def train_on_streams(group, left_out=nullcontext, deterministic=False):
     """The checker knows memory by its storage object, so it is shown each weight as the view of a bucket that it is."""
     vectors = []
 
     def as_view(tensor):
-        if type(tensor) in (torch.Tensor, nn.Parameter, weight_guard.ArrivingParameter):
+        if type(tensor) in (torch.Tensor, nn.Parameter, weights.StandIn) and not tensor._python_dispatch:
             with without_subclass_overrides():
                 for vector in vectors if tensor.dtype == torch.float32 else ():
                     if 0 <= (offset := (tensor.data_ptr() - vector.data_ptr()) // 4) < len(vector):
@@ -235,7 +297,7 @@ def train_on_streams(group, left_out=nullcontext):
         return blocks
 
     with mock.patch.object(Checker, "touch", touch), left_out(), checked_streams() as checker:
-        module, optimizer = prepared(group, "SGD", model, bucket_cap_mb=0.0005)
+        module, optimizer = prepared(group, "SGD", model, bucket_cap_mb=0.0005, deterministic=deterministic)
         vectors += [bucket.weights for bucket in module.step.buckets]
         train(module, optimizer, group, 2, max_norm=0.1)
         for step in range(2):  # an update that no forward precedes, as when two losses take turns
@@ -247,22 +309,20 @@ def train_on_streams(group, left_out=nullcontext):
 
 
 @pytest.mark.cuda_model
+@pytest.mark.parametrize("deterministic", [False, True])
 @on_ranks(3)
-def test_on_cuda_streams_nothing_races_or_deadlocks(group):
-    checker, state = train_on_streams(group)
-    assert checker.races == []
+def test_on_cuda_streams_nothing_races_or_deadlocks(group, deterministic):
+    checker, state = train_on_streams(group, deterministic=deterministic)
+    assert checker.races == [], checker.races
     assert first_deadlock(from_all_ranks(checker.calls, group)) is None
     assert_same(*from_all_ranks(state, group)[:2])
 
 
 STREAM_WAITS = {
     "at first use": without_guards,
-    "before freeing a bucket": partial(
-        mock.patch.object, sharded, "executors", SimpleNamespace(runs_on_streams=lambda *_: False)
-    ),
-    "for the reductions": partial(
-        mock.patch.multiple, sharded, used_anywhere=lambda used, _: used, broadcast=lambda *_: None, wait=lambda _: None
-    ),
+    "before freeing a bucket": partial(mock.patch.object, Communicator, "hold"),
+    "for the reductions": partial(mock.patch.object, reduction, "wait"),
+    "for the norms": partial(mock.patch.object, magnitudes, "wait"),
 }
 
 

@@ -10,6 +10,7 @@ Python object stays.
 """
 
 import gc
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,9 @@ from torch.utils.hooks import RemovableHandle
 from ddpsim.errors import InputError
 from ddpsim_torch.base.module_hooks import is_scripted
 from ddpsim_torch.base.torch_internals import hooks_of, own_parameters, set_hooks, swap_autograd_identities
+
+sharded_parameters: "weakref.WeakKeyDictionary[object, list[nn.Parameter]]" = weakref.WeakKeyDictionary()
+"""Each sharded step enters its own here, for as long as it runs."""
 
 
 @contextmanager
@@ -68,17 +72,17 @@ def _may_be_wrapped(parameters: list[nn.Parameter]) -> bool:
     return bool(wrappers or gc.get_freeze_count())
 
 
+def is_under_sharded_step(model: nn.Module) -> bool:
+    parameters = set(map(id, model.parameters()))
+    return any(not parameters.isdisjoint(map(id, held)) for held in sharded_parameters.values())
+
+
 def _refuse_sharded(model: nn.Module) -> None:
     """Its weights are shards or still on their way, and each backward would start collectives."""
-    hooks = (hook for parameter in model.parameters() for hook in (hooks_of(parameter)[1] or {}).values())
     kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    is_prepared = any(_module_of(hook).startswith("ddpsim_torch.runtime.sharded") for hook in hooks)
-    if is_prepared or not kinds.isdisjoint(("FSDPModule", "FullyShardedDataParallel")):  # importing them takes long
+    has_fsdp = not kinds.isdisjoint(("FSDPModule", "FullyShardedDataParallel"))  # importing them takes long
+    if has_fsdp or is_under_sharded_step(model):
         raise InputError("the model is sharded already; measure the plain model, before ddpsim.prepare or FSDP")
-
-
-def _module_of(hook: Any) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
 
 
 @contextmanager
@@ -123,3 +127,7 @@ def _without_ddps(hooks: Any) -> Any:
     return OrderedDict(
         (key, hook) for key, hook in hooks.items() if _module_of(hook) != DistributedDataParallel.__module__
     )
+
+
+def _module_of(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))

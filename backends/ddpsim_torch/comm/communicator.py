@@ -39,14 +39,24 @@ class Communicator:
     current stream wait, and not the host. `on_start` and `on_end` run where the call does.
 
     Without `background`, calls run on the caller's thread or stream, and their futures are done when they return.
+    Without `fixed_order`, NCCL adds in its own order and in the vector's type, which sends less between nodes. The
+    calls of a `channel` have connections of their own, so that the group's other calls do not queue behind them.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device, *, background: bool = True) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        device: torch.device,
+        *,
+        background: bool = True,
+        fixed_order: bool = True,
+        channel: str | None = None,
+    ) -> None:
         self.group = resolved_group(group)  # the executor does not keep it alive
         self.rank, self.size, self.device = self.group.rank(), self.group.size(), device
         self._background = background
-        self._executor = executor_for(self.group, device)
-        self._algorithms = self._executor.algorithms(place_in(self.group, device))
+        self._executor = executor_for(self.group, device, channel)
+        self._algorithms = self._executor.algorithms(place_in(self.group, device), fixed_order=fixed_order)
 
     def reduce_scatter(
         self,

@@ -11,6 +11,7 @@ from torch.futures import Future
 
 from ddpsim.errors import InputError
 from ddpsim_torch.comm.operations import Algorithms, Operation
+from ddpsim_torch.comm.private_groups import private_gloo_group
 from ddpsim_torch.comm.shards import Place
 from ddpsim_torch.comm.stream_executor import StreamExecutor
 from ddpsim_torch.comm.thread_executor import ThreadExecutor
@@ -19,8 +20,8 @@ from ddpsim_torch.comm.thread_executor import ThreadExecutor
 class Executor(Protocol):
     """Runs operation lists among a group's ranks. Ranks outside it take no part, and nothing needs closing."""
 
-    def algorithms(self, place: Place) -> Algorithms:
-        """The lists that suit this executor's transport."""
+    def algorithms(self, place: Place, *, fixed_order: bool = True) -> Algorithms:
+        """The lists that suit this executor's transport. Without `fixed_order`, the backend may do the sums."""
 
     def run(self, operations: Iterable[Operation], *, pairwise: bool = False) -> None:
         """Returns when the caller, or on CUDA the caller's stream, may use the results. Records no autograd history.
@@ -41,7 +42,7 @@ class Executor(Protocol):
         """Once the tensors are freed, keeps their memory from reuse until the lists submitted by then have run."""
 
 
-_executors: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Executor]] = weakref.WeakKeyDictionary()
+_executors: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Executor]] = weakref.WeakKeyDictionary()
 
 
 def resolved_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -62,17 +63,25 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
     return next((name for kind, name in pairs if kind == device.type), None)
 
 
-def executor_for(group: dist.ProcessGroup, device: torch.device) -> Executor:
-    """Communicates nothing. The executor lives as long as the group, which the caller must hold while using it."""
+def executor_for(group: dist.ProcessGroup, device: torch.device, channel: str | None = None) -> Executor:
+    """The executor lives as long as the group, which the caller must hold while using it.
+
+    A `channel` has connections of its own, so that the group's calls do not queue behind its calls. All ranks ask for
+    one together. Without it, this communicates nothing.
+    """
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    executors = _executors.setdefault(group, {})
-    if device not in executors:
+    executors, key = _executors.setdefault(group, {}), (device, channel) if channel else device
+    if key not in executors:
         _check_carried(group, device)
         # A strong reference would keep the group's connections open after destroy_process_group.
         held = cast(Callable[[], dist.ProcessGroup], weakref.ref(group))
-        executors[device] = StreamExecutor(held, device) if runs_on_streams(group, device) else ThreadExecutor(held)
-    return executors[device]
+        if runs_on_streams(group, device):
+            executors[key] = StreamExecutor(held, device, channel)
+        else:
+            own = private_gloo_group(group, channel, device) if channel and group.size() > 1 else None
+            executors[key] = ThreadExecutor(held if own is None else lambda: own, dist.get_process_group_ranks(group))
+    return executors[key]
 
 
 def runs_on_streams(group: dist.ProcessGroup, device: torch.device) -> bool:

@@ -86,6 +86,15 @@ class AllGather:
 
 
 @dataclass(eq=False, slots=True)
+class BackendSum:
+    """NCCL's own reduction over the whole group. Each rank gets the mean of its shard of `flat` in that shard, or,
+    without `sizes`, the sum of all of it."""
+
+    flat: Tensor
+    sizes: Sequence[int] | None = None
+
+
+@dataclass(eq=False, slots=True)
 class Sum:
     """Writes the sum of `terms`, times 1/`count`, to `out`. The terms serve as workspace."""
 
@@ -105,7 +114,7 @@ class Sum:
             sum_tree(self.terms, self.out, count=self.count, overwrite=True)
 
 
-Operation = Expect | Start | Finish | LetNextStart | AllToAll | AllGather | Sum
+Operation = Expect | Start | Finish | LetNextStart | AllToAll | AllGather | BackendSum | Sum
 
 
 class Algorithms(Protocol):

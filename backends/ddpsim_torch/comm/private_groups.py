@@ -6,11 +6,15 @@ names of the groups that the program makes later. So these groups are built from
 """
 
 import weakref
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ddpsim_torch.base.sharding_internals import light_gloo_group
 from ddpsim_torch.base.torch_internals import PrefixStore, bare_process_group, store_of, timeout_of
+
+_gloo_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[Any]]" = weakref.WeakKeyDictionary()
 
 
 def private_group(parent: dist.ProcessGroup, purpose: str, members: range, device: torch.device) -> dist.ProcessGroup:
@@ -22,3 +26,19 @@ def private_group(parent: dist.ProcessGroup, purpose: str, members: range, devic
     group = bare_process_group(store, name, rank, global_ranks, device, timeout)
     weakref.finalize(parent, group.shutdown)
     return group
+
+
+def private_gloo_group(
+    parent: dist.ProcessGroup, purpose: str, device: torch.device, *, ends_by_itself: bool = False
+) -> Any:
+    """Gloo's own group of the parent's ranks, whatever the parent's backend. Its timeout is that for `device`."""
+    store = PrefixStore(f"{parent.group_name}:ddpsim:{purpose}", store_of(parent))
+    group = light_gloo_group(store, parent.rank(), parent.size(), timeout_of(parent, device))
+    if not ends_by_itself:
+        _gloo_groups.setdefault(parent, []).append(group)
+    return group
+
+
+def private_gloo_groups() -> list[Any]:
+    """Those that a rank closes when its script has ended."""
+    return [group for groups in list(_gloo_groups.values()) for group in groups]

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ddpsim_torch.base.torch_internals import ALL_GATHER_METHOD
+from ddpsim_torch.base.torch_internals import ALL_GATHER_METHOD, REDUCE_SCATTER_METHOD
 from ddpsim_torch.comm.futures import future_on
-from ddpsim_torch.comm.operations import AllGather, AllToAll, Exchange, Finish, Operation, Start, Sum
+from ddpsim_torch.comm.operations import AllGather, AllToAll, BackendSum, Exchange, Finish, Operation, Start, Sum
 from ddpsim_torch.comm.private_groups import private_group
-from ddpsim_torch.comm.shards import Place
-from ddpsim_torch.comm.whole_collectives import WholeAlgorithms
+from ddpsim_torch.comm.shards import Place, shard_of
+from ddpsim_torch.comm.whole_collectives import BackendAlgorithms, WholeAlgorithms
 
 _CARRIED_TYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 """Other types travel as bytes, because NCCL lacks some of them. These are spared the host time of that view."""
@@ -31,8 +31,10 @@ class StreamExecutor:
     same code blocks instead, which lets it be tested over Gloo.
     """
 
-    def __init__(self, group: Callable[[], dist.ProcessGroup], device: torch.device) -> None:
-        self._group, self._size, self._device = group, group().size(), device
+    def __init__(
+        self, group: Callable[[], dist.ProcessGroup], device: torch.device, channel: str | None = None
+    ) -> None:
+        self._group, self._size, self._device, self._channel = group, group().size(), device, channel
         self._private_groups: dict[tuple[str, range], dist.ProcessGroup] = {}
         self._streams = torch.get_device_module(device)
         # At high priority, a sum that the link is waiting for overtakes backward's kernels.
@@ -41,11 +43,14 @@ class StreamExecutor:
         self._all_to_all_options: Any = dist.AllToAllOptions()
         self._all_gather_options: Any = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
         self._broadcast_options: Any = dist.BroadcastOptions()
+        self._mean_options: Any = dist.ReduceScatterOptions()
+        self._mean_options.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
         for options in (self._all_to_all_options, self._all_gather_options, self._broadcast_options):
             options.asyncOp = False
+        self._mean_options.asyncOp = False
 
-    def algorithms(self, place: Place) -> WholeAlgorithms:
-        return WholeAlgorithms(place)
+    def algorithms(self, place: Place, *, fixed_order: bool = True) -> WholeAlgorithms:
+        return WholeAlgorithms(place) if fixed_order else BackendAlgorithms(place)
 
     def run(self, operations: Iterable[Operation], *, pairwise: bool = False) -> None:
         with torch.no_grad():
@@ -72,6 +77,8 @@ class StreamExecutor:
                 self._all_to_all(operation)
             elif isinstance(operation, AllGather):
                 self._all_gather(operation)
+            elif isinstance(operation, BackendSum):
+                self._backend_sum(operation)
             elif isinstance(operation, Start):
                 started[operation.exchange] = self._start(operation.exchange, pairwise)
             elif isinstance(operation, Finish):
@@ -106,6 +113,17 @@ class StreamExecutor:
         else:  # torch makes this one group of broadcasts
             dist.all_gather(list(flat.split_with_sizes(sizes)), own, group=group)
 
+    def _backend_sum(self, call: BackendSum) -> None:
+        group, flat, sizes = self._group_of(range(self._size)), call.flat, call.sizes
+        if sizes is None:
+            dist.all_reduce(flat, group=group)
+            return
+        own = shard_of(flat, sizes, group.rank())
+        if sizes.count(sizes[0]) == len(sizes):
+            _finish(getattr(group, REDUCE_SCATTER_METHOD)(own, flat, self._mean_options))
+        else:  # torch makes this one group of reductions
+            dist.reduce_scatter(own, list(flat.split_with_sizes(sizes)), dist.ReduceOp.AVG, group)
+
     def _start(self, exchange: Exchange, pairwise: bool) -> list[dist.Work]:
         if exchange.sends and exchange.receives:
             raise ValueError("under NCCL an exchange either sends or receives")
@@ -123,6 +141,8 @@ class StreamExecutor:
         return (pair.send if sends else pair.recv)([tensor], int(peer == high), 0)
 
     def _group_of(self, team: range) -> dist.ProcessGroup:
+        if self._channel:
+            return self._private_group(self._channel, team)
         return self._group() if len(team) == self._size else self._private_group("team", team)
 
     def _private_group(self, purpose: str, members: range) -> dist.ProcessGroup:

@@ -27,8 +27,9 @@ _SUBMITTED_TAGS = (_CALLED_TAG + 1, _CALLED_TAG + 2)
 class _RunningList:
     """One list on its way through the operations."""
 
-    def __init__(self, group: dist.ProcessGroup, tag: int, operations: Iterable[Operation]) -> None:
-        self._group, self._tag, self._operations = group, tag, iter(operations)
+    def __init__(self, executor: "ThreadExecutor", tag: int, operations: Iterable[Operation]) -> None:
+        self._group, self._global_ranks = executor.group(), executor.global_ranks
+        self._tag, self._operations = tag, iter(operations)
         self._open: dict[Exchange, list[tuple[int, dist.Work]]] = {}
         self._awaited: Exchange | None = None
         self.lets_next_start = False
@@ -80,7 +81,7 @@ class _RunningList:
 
     def _lost(self, peer: int, error: RuntimeError) -> RunError:
         return RunError(
-            f"rank {dist.get_global_rank(self._group, peer)} failed, or did not answer within the process group's "
+            f"rank {self._global_ranks[peer]} failed, or did not answer within the process group's "
             f"timeout; check that it is alive and makes the same calls in the same order. The backend said: {error}"
         )
 
@@ -89,9 +90,9 @@ class _SubmittedList(_RunningList):
     """A submitted list, and the future that it completes."""
 
     def __init__(
-        self, group: dist.ProcessGroup, tag: int, operations: Iterable[Operation], conclude: Callable[[], Tensor]
+        self, executor: "ThreadExecutor", tag: int, operations: Iterable[Operation], conclude: Callable[[], Tensor]
     ) -> None:
-        super().__init__(group, tag, operations)
+        super().__init__(executor, tag, operations)
         self.future: Future[Tensor] = Future()
         self._conclude = conclude
 
@@ -108,8 +109,8 @@ class ThreadExecutor:
     another tag: they share the link with the submitted ones, and neither waits for the other.
     """
 
-    def __init__(self, group: Callable[[], dist.ProcessGroup]) -> None:
-        self._group = group
+    def __init__(self, group: Callable[[], dist.ProcessGroup], global_ranks: Sequence[int]) -> None:
+        self.group, self.global_ranks = group, global_ranks
         self._changed = threading.Condition()
         self._queue: deque[_SubmittedList] = deque()
         self._thread: threading.Thread | None = None
@@ -117,18 +118,19 @@ class ThreadExecutor:
         self._exiting = False
         self._failure: str | None = None
 
-    def algorithms(self, place: Place) -> PipelinedAlgorithms:
+    def algorithms(self, place: Place, *, fixed_order: bool = True) -> PipelinedAlgorithms:
+        """The order is always fixed, since Gloo's own reduce-scatter sends as much as an all-reduce."""
         return PipelinedAlgorithms(place)
 
     def run(self, operations: Iterable[Operation], *, pairwise: bool = False) -> None:
-        running = _RunningList(self._group(), _CALLED_TAG, operations)
+        running = _RunningList(self, _CALLED_TAG, operations)
         with torch.no_grad():
             while running.advance():
                 pass
             running.finish()
 
     def submit(self, operations: Iterable[Operation], conclude: Callable[[], Tensor]) -> Future[Tensor]:
-        submitted = _SubmittedList(self._group(), next(self._tags), operations, conclude)
+        submitted = _SubmittedList(self, next(self._tags), operations, conclude)
         future = raising(submitted.future)
         with self._changed:
             self._queue.append(submitted)

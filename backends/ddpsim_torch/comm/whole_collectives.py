@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ddpsim_torch.comm import limits
-from ddpsim_torch.comm.operations import AllGather, AllToAll, Operation, Sum
+from ddpsim_torch.comm.operations import AllGather, AllToAll, BackendSum, Operation, Sum
 from ddpsim_torch.comm.shards import EarlierTerms, Place, even_sizes, one_shot_extra_bytes, shard_of, slice_length
 from ddpsim_torch.comm.sums.eager import summing_type
 
@@ -98,6 +98,25 @@ class WholeAlgorithms:
         own = shard_of(out, sizes, team.index(self._place.rank))
         yield from _sum_over(team, terms, sizes, own, count)
         yield AllGather(team, own, out, sizes)
+
+
+class BackendAlgorithms(WholeAlgorithms):
+    """Leaves the sums to NCCL, outside deterministic mode. They need no scratch, and travel in the vector's type."""
+
+    def reduce_scatter(
+        self, flat: Tensor, sizes: Sequence[int], out: Tensor, count: int, earlier: EarlierTerms | None
+    ) -> Iterator[Operation]:
+        assert (earlier, count) == (None, self._place.size), "only deterministic mode adds more than the ranks' terms"
+        yield BackendSum(flat, sizes)
+        out.copy_(shard_of(flat, sizes, self._place.rank))
+
+    def one_shot(self, flat: Tensor, count: int) -> Iterator[Operation]:
+        yield BackendSum(flat)
+        if count > 1:
+            flat.div_(count)
+
+    def prefers_one_shot(self, flat: Tensor) -> bool:
+        return True
 
 
 def _sum_over(team: range, flat: Tensor, sizes: Sequence[int], out: Tensor, count: int) -> Iterator[Operation]:

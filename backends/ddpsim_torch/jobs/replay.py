@@ -230,9 +230,11 @@ class PacedOptimizer(torch.optim.Optimizer):
         self._seconds_per_byte = seconds / max(self._shown_bytes(), 1)
 
     def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None
         self._pacer.restart()
         self._pacer.begin()
         self._pacer.fill(self._seconds_per_byte * self._shown_bytes())
+        return loss
 
     def _shown_bytes(self) -> int:
         return sum((each.to_local() if hasattr(each, "to_local") else each).nbytes for each in optimized_tensors(self))

@@ -26,8 +26,8 @@ _UNSHARDABLE_SETTINGS = {
 """By these settings in a group, optimizers are known whose update of one tensor depends on the others."""
 
 
-def check_shardable(model: nn.Module, optimizer: optim.Optimizer) -> object:
-    """Refuses what no strategy can shard, and returns the names, shapes and dtypes that the ranks must agree on."""
+def check_shardable(model: nn.Module, optimizer: optim.Optimizer | None = None) -> object:
+    """Refuses what cannot be sharded, and returns the names, shapes and dtypes that the ranks must agree on."""
     gradients_of(model)  # refuses sparse gradients and lazy parameters
     device_of(model)  # refuses several devices
     parameters = ddp_parameters(model)
@@ -35,6 +35,9 @@ def check_shardable(model: nn.Module, optimizer: optim.Optimizer) -> object:
         if type(parameter.data) is not Tensor or parameter.is_sparse:
             raise InputError(f"parameter {name!r} is a {type(parameter.data).__name__} with no plain memory to shard")
     _check_separate(parameters, list(model.named_parameters()) + list(model.named_buffers()))
+    shapes = [(name, tensor.shape, tensor.dtype) for name, tensor in replicated_tensors(model)]
+    if optimizer is None:
+        return shapes
     kind = type(optimizer).__name__
     if isinstance(optimizer, optim.LBFGS):
         raise InputError(f'{kind} needs all the gradients on one rank, so it cannot be sharded; use strategy="ddp"')
@@ -45,7 +48,7 @@ def check_shardable(model: nn.Module, optimizer: optim.Optimizer) -> object:
     for setting, reason in _UNSHARDABLE_SETTINGS.items():
         if any(group.get(setting) for group in optimizer.param_groups):
             raise InputError(f'{kind} with {setting} {reason}, so it cannot be sharded; use strategy="ddp"')
-    return [(name, tensor.shape, tensor.dtype) for name, tensor in replicated_tensors(model)]
+    return shapes
 
 
 def _check_separate(trained: Sequence[tuple[str, Tensor]], everything: Sequence[tuple[str, Tensor]]) -> None:

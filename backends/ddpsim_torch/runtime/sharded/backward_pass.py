@@ -6,32 +6,33 @@ backward pass of its own, so a shared parameter is accumulated several times, an
 """
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.graph import Node
 
-from ddpsim_torch.base.torch_internals import after_backward, in_backward, tree_leaves, will_accumulate
+from ddpsim_torch.base.sharding_internals import will_run
+from ddpsim_torch.base.torch_internals import after_backward, in_backward, tree_leaves
 
 
 class BackwardPass:
     """One object serves all of a model's passes. Parameters are known by their index."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self._parameters = parameters
-        self._accumulations: Counter[int] = Counter()
-        self._expected: dict[int, int] = {}
+    def __init__(self, accumulators: Sequence[Node]) -> None:
+        self._accumulators = accumulators
+        self._accumulations = [0] * len(accumulators)
+        self._expected = [1] * len(accumulators)
         self._unused_before: list[int] = []
         self._running = self._seen_from_output = self._reentrant = self._has_ended_once = False
+        self._has_accumulated = False
 
-    def follow(self, output: object, on_reach: Callable[[], None], on_end: Callable[[], None]) -> None:
+    def follow(self, output: object, on_end: Callable[[], None]) -> None:
         """Call with what forward returned. Its gradient is the one point that is sure to lie in the outermost pass."""
         if not in_backward():
             self._reset()  # a pass that raised never ended
 
         def on_gradient(gradient: Tensor | None) -> None:
-            on_reach()
             if not self._running:
                 self._seen_from_output = True
                 self._begin(on_end)
@@ -46,11 +47,12 @@ class BackwardPass:
         """Call when autograd has accumulated a gradient. Returns the parameters that it will not touch again."""
         if not self._running:
             self._begin(on_end)
-        complete = [] if self._accumulations else self._sure_to_be_unused()
+        complete = [] if self._has_accumulated else self._sure_to_be_unused()
+        self._has_accumulated = True
         self._accumulations[index] += 1
         counting = self._reentrant and not self._has_ended_once
-        if not counting and self._accumulations[index] == self._expected.get(index, 1):
-            complete.append(index)
+        if not counting and self._accumulations[index] == self._expected[index]:
+            complete += [index]
         return complete
 
     def _begin(self, on_end: Callable[[], None]) -> None:
@@ -60,22 +62,22 @@ class BackwardPass:
     def _end(self, on_end: Callable[[], None]) -> None:
         accumulations = self._accumulations
         self._reset()
-        if not accumulations:  # torch.autograd.grad, as for a gradient penalty
+        if not any(accumulations):  # torch.autograd.grad, as for a gradient penalty
             return
         self._has_ended_once = True
-        self._unused_before = [index for index in range(len(self._parameters)) if index not in accumulations]
-        self._expected |= {i: count for i, count in accumulations.items() if count > self._expected.get(i, 1)}
+        self._unused_before = [index for index, count in enumerate(accumulations) if not count]
+        self._expected = list(map(max, self._expected, accumulations))
         on_end()
 
     def _reset(self) -> None:
-        self._running = self._seen_from_output = False
-        self._accumulations = Counter()
+        self._running = self._seen_from_output = self._has_accumulated = False
+        self._accumulations = [0] * len(self._accumulators)
 
     def _sure_to_be_unused(self) -> list[int]:
         """Autograd is asked only about those that the last pass left out, and cannot see into checkpoints."""
         if self._reentrant or not self._seen_from_output:
             return []
-        return [index for index in self._unused_before if not will_accumulate(self._parameters[index])]
+        return [index for index in self._unused_before if not will_run(self._accumulators[index])]
 
 
 def _tensors_in(output: object) -> Iterator[Tensor]:

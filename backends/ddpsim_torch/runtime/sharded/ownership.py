@@ -2,131 +2,189 @@
 
 Each bucket of parameters lies in one flat vector, and each rank owns one stretch of it, its shard. The owner receives
 the mean gradient of its shard, keeps the optimizer's state for it, updates it, and sends the result to the others.
-Ownership is fixed in `prepare`. It follows from the buckets, the optimizer's kind and the world size alone.
+Ownership is fixed at the start. It follows from the buckets, the optimizer's kind and the world size alone.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import gc
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ddpsim.errors import InputError
+from ddpsim_torch.base.devices import clock_for
 from ddpsim_torch.base.parameters import in_memory_order, memory_order
+from ddpsim_torch.base.sharding_internals import is_dispatched_to_python, storage_handle, storage_users
 from ddpsim_torch.comm.sums.eager import as_real
+from ddpsim_torch.runtime.base import ObservedBucket
 from ddpsim_torch.runtime.norms import ALIGNMENT_ELEMENTS
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Piece:
-    """The part of one parameter that a rank owns: elements `start` to `stop`, counted in memory order."""
+    """The part of one parameter that this rank owns, which may be nothing: elements `start` to `stop` in memory order.
 
-    parameter: nn.Parameter
+    It does not refer to the parameter, because gradients hold pieces where the garbage collector cannot see them.
+    """
+
+    name: str
+    index: int
+    """Counts the parameters of all buckets."""
+    like: Tensor
+    """On the meta device, with the parameter's shape, its strides in the bucket, and the dtype that is updated."""
+    sizes: Sequence[int]
+    """How many elements each rank owns."""
+    owners: Sequence[int]
+    is_mine: bool
     start: int
     stop: int
     offset: int
-    """Where it begins in the rank's shard."""
+    """Where it begins in this rank's shard."""
 
     @property
-    def is_whole(self) -> bool:
-        return self.stop - self.start == self.parameter.numel()
+    def is_cut(self) -> bool:
+        return len(self.owners) > 1
 
     def of(self, whole: Tensor) -> Tensor:
-        """This part of a tensor that has the parameter's shape."""
-        return in_memory_order(whole, self.parameter)[self.start : self.stop]
+        """This part of a tensor that has the parameter's shape, as a vector."""
+        return in_memory_order(whole, self.like)[self.start : self.stop]
 
     def within(self, shard: Tensor) -> Tensor:
         return shard[self.offset : self.offset + self.stop - self.start]
+
+    def shaped(self, vector: Tensor) -> Tensor:
+        """A view in the parameter's shape, of a vector that has all of it."""
+        return vector.as_strided(self.like.shape, self.like.stride())
+
+    def for_optimizer(self, vector: Tensor) -> Tensor:
+        """An optimizer such as Muon needs the shape, and is never given a part."""
+        return vector if self.is_cut else self.shaped(vector)
 
 
 class ShardedBucket:
     """Parameters that travel together. Building it moves their weights into its flat vector."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], owners: Sequence[int] | None, rank: int, ranks: int):
+    def __init__(
+        self,
+        named: Mapping[str, nn.Parameter],
+        owners: Sequence[int] | None,
+        *,
+        rank: int,
+        ranks: int,
+        first_index: int,
+        param_dtype: torch.dtype | None,
+    ) -> None:
         """`owners` gives each whole tensor to a rank. Without it, the vector is cut into equal shards."""
-        self.names = tuple(parameters)
-        members = list(parameters.values())
+        self.names = tuple(named)
+        members = list(named.items())
         if owners is None:
-            self.sizes = [_aligned(-(-sum(_aligned(member.numel()) for member in members) // ranks))] * ranks
+            self.sizes = [_aligned(-(-sum(_aligned(each.numel()) for each in named.values()) // ranks))] * ranks
         else:
             self.sizes = [0] * ranks
-            for member, owner in zip(members, owners, strict=True):
-                self.sizes[owner] += _aligned(member.numel())
+            for parameter, owner in zip(named.values(), owners, strict=True):
+                self.sizes[owner] += _aligned(parameter.numel())
             members = [members[i] for i in sorted(range(len(members)), key=owners.__getitem__)]
-        self.parameters = members
-        """In the vector's order."""
-        starts = list(accumulate((_aligned(member.numel()) for member in members), initial=0))
-        self.offsets = dict(zip(members, starts, strict=False))
-        self.size_bytes = sum(member.nbytes for member in members)
-        self.weights = members[0].detach().new_zeros(sum(self.sizes))
-        self.shard_start = sum(self.sizes[:rank])
-        self.weight_shard = self.weights[self.shard_start : self.shard_start + self.sizes[rank]]
-        self.gradient_shard = torch.zeros_like(self.weight_shard)
-        self.pieces = list(self._pieces(rank))
-        gaps = [
-            stop - self.offsets[p] - p.numel()
-            for p, stop in zip(members, [*starts[1:-1], len(self.weights)], strict=True)
-        ]
-        self._paddings = [self.weights.new_zeros(gap) for gap in gaps]
-        for member in members:
-            self.adopt(member)
+        self.parameters = [parameter for _, parameter in members]
+        """In the vector's order, as are `offsets` and `pieces`."""
+        self.offsets = list(accumulate((_aligned(each.numel()) for each in self.parameters[:-1]), initial=0))
+        self.size_bytes = sum(each.nbytes for each in self.parameters)
+        self.shard = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
+        self.pieces = [self._piece(name, first_index + i, i, rank) for i, (name, _) in enumerate(members)]
+        self.own_pieces = [piece for piece in self.pieces if piece.is_mine]
+
+        first = self.parameters[0].detach()
+        self.weights = first.new_zeros(sum(self.sizes), dtype=param_dtype if first.is_floating_point() else None)
+        self.updated = self.weights[self.shard]
+        """The shard that the optimizer updates: that of the weights, or a master copy if they have another dtype."""
+        self.has_master = self.weights.dtype != first.dtype
+        if self.has_master:
+            self.updated = first.new_zeros(len(self.updated))
+            for piece in self.own_pieces:
+                piece.within(self.updated).copy_(piece.of(named[piece.name].detach()))
+
+        # Each weight gets a storage object of its own over that memory, so that `torch.save` and safetensors see
+        # separate tensors, and so that other references to it can be counted.
+        memory, itemsize = self.weights.untyped_storage(), self.weights.itemsize
+        spans = [(start, start + each.numel()) for start, each in zip(self.offsets, self.parameters, strict=True)]
+        self.storages = [memory[start * itemsize : stop * itemsize] for start, stop in spans]
+        for place in range(len(members)):
+            self._move_in(place)
+        self._addresses = list(map(Tensor.data_ptr, self.parameters))
+        starts = [*self.offsets[1:], len(self.weights)]
+        gaps = [start - stop for (_, stop), start in zip(spans, starts, strict=True)]
+        self._paddings = [[self.weights.new_zeros(gap)] if gap else [] for gap in gaps]
+        self._is_contiguous = [piece.like.is_contiguous() for piece in self.pieces]
 
     @property
     def real_sizes(self) -> list[int]:
         """The shards' sizes for a collective, which sees a complex number as two real ones."""
         return [2 * size for size in self.sizes] if self.weights.is_complex() else self.sizes
 
-    def sizes_of(self, parameter: nn.Parameter) -> list[int]:
-        """How many of the parameter's elements each rank owns."""
-        ends = (min(max(end - self.offsets[parameter], 0), parameter.numel()) for end in accumulate(self.sizes))
-        return [stop - start for start, stop in pairwise([0, *ends])]
+    def take_back_weights(self) -> bool:
+        """After `parameter.data = ...`, or an RNN's `flatten_parameters`. False if one no longer fits its place."""
+        addresses = list(map(Tensor.data_ptr, self.parameters))
+        for place, parameter in enumerate(self.parameters) if addresses != self._addresses else ():
+            fitting = (self.pieces[place].like.shape, self.weights.dtype, self.weights.device)
+            if (parameter.shape, parameter.dtype, parameter.device) != fitting:
+                return False
+            if addresses[place] != self._addresses[place]:
+                self._move_in(place)
+        return True
 
-    def address_of(self, parameter: nn.Parameter) -> int:
-        return self.weights.data_ptr() + self.offsets[parameter] * self.weights.itemsize
-
-    def adopt(self, parameter: nn.Parameter) -> None:
-        """Moves the weight into the vector.
-
-        It gets a storage object of its own over that memory, so that `torch.save` and safetensors see separate
-        tensors, and so that other references to it can be counted.
-        """
-        start = self.offsets[parameter] * self.weights.itemsize
-        storage = self.weights.untyped_storage()[start : start + parameter.nbytes]
-        moved = self.weights.new_empty(0).set_(storage, 0, parameter.shape, dense_strides(parameter))
-        parameter.data = moved.copy_(parameter.detach())
-
-    def packed(self, gradients: Sequence[Tensor | None], dtype: torch.dtype | None = None) -> Tensor:
+    def packed(self, gradients: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         """The parameters' gradients as a new vector that is laid out like the weights, with zeros for None."""
-        parts = []
-        for parameter, gradient, padding in zip(self.parameters, gradients, self._paddings, strict=True):
+        parts: list[Tensor] = []
+        for piece, gradient, is_contiguous, padding in zip(
+            self.pieces, gradients, self._is_contiguous, self._paddings, strict=True
+        ):
             if gradient is None:
-                parts.append(self.weights.new_zeros(parameter.numel()))
+                parts += [self.weights.new_zeros(piece.like.numel()), *padding]
             else:
-                parts.append(in_memory_order(gradient, parameter))
-            if len(padding):
-                parts.append(padding)
+                parts += [gradient.reshape(-1) if is_contiguous else in_memory_order(gradient, piece.like), *padding]
         return torch.cat(parts, out=torch.empty_like(self.weights, dtype=dtype))
 
-    def unpacked(self, vector: Tensor, parameter: nn.Parameter) -> Tensor:
-        """The view that belongs to one parameter, in a vector that is laid out like the weights."""
-        return shaped_like(vector[self.offsets[parameter] :], parameter)
+    def stamps(self, observed: list[ObservedBucket]) -> dict[str, Any]:
+        """The keywords that have a collective over this bucket enter its times in the list."""
+        now = clock_for(self.weights.device).now
+        observed.append(seen := ObservedBucket(params=self.names, size_bytes=self.size_bytes, ready=now()))
+        return {"on_start": lambda: setattr(seen, "start", now()), "on_end": lambda: setattr(seen, "end", now())}
 
-    def _pieces(self, rank: int) -> Iterator[Piece]:
-        first, last = self.shard_start, self.shard_start + self.sizes[rank]
-        for parameter, offset in self.offsets.items():
-            start, stop = max(first - offset, 0), min(last - offset, parameter.numel())
-            if start < stop:
-                yield Piece(parameter=parameter, start=start, stop=stop, offset=offset + start - first)
-            elif rank == 0 and not parameter.numel():
-                yield Piece(parameter=parameter, start=0, stop=0, offset=0)
+    def _move_in(self, place: int) -> None:
+        parameter, like = self.parameters[place], self.pieces[place].like
+        moved = self.weights.new_empty(0).set_(self.storages[place], 0, like.shape, like.stride())
+        parameter.data = moved.copy_(parameter.detach())
+
+    def _piece(self, name: str, index: int, place: int, rank: int) -> Piece:
+        parameter, offset = self.parameters[place], self.offsets[place]
+        ends = [0, *(min(max(end - offset, 0), parameter.numel()) for end in accumulate(self.sizes))]
+        sizes = [stop - start for start, stop in pairwise(ends)]
+        owners = [owner for owner, size in enumerate(sizes) if size] or [0]
+        return Piece(
+            name=name,
+            index=index,
+            like=torch.empty_strided(parameter.shape, _dense_strides(parameter), dtype=parameter.dtype, device="meta"),
+            sizes=sizes,
+            owners=owners,
+            is_mine=rank in owners,
+            start=ends[rank],
+            stop=ends[rank + 1],
+            offset=max(offset - self.shard.start, 0) if sizes[rank] else 0,
+        )
 
 
 def sharded_buckets(
-    groups: Sequence[Mapping[str, nn.Parameter]], *, cut: bool, rank: int, ranks: int
+    groups: Sequence[Mapping[str, nn.Parameter]], *, cut: bool, rank: int, ranks: int, param_dtype: torch.dtype | None
 ) -> list[ShardedBucket]:
-    """Where tensors cannot be `cut`, each goes to the rank with least of its bucket, and among those least in all."""
-    buckets = []
-    owned_bytes = [0] * ranks
+    """Where tensors cannot be `cut`, each goes to the rank with least of its bucket, and among those least in all.
+
+    The weights' `aliases` move along, unless the weights get another dtype.
+    """
+    moved_along = aliases({name: each for group in groups for name, each in group.items()})
+    buckets, owned_bytes, count = [], [0] * ranks, 0
     for group in groups:
         sizes_bytes = [parameter.nbytes for parameter in group.values()]
         owners, in_bucket = [0] * len(group), [0] * ranks
@@ -134,23 +192,63 @@ def sharded_buckets(
             owners[index] = owner = min(zip(in_bucket, owned_bytes, range(ranks), strict=True))[2]
             in_bucket[owner] += sizes_bytes[index]
             owned_bytes[owner] += sizes_bytes[index]
-        buckets.append(ShardedBucket(group, None if cut else owners, rank, ranks))
+        place = {"rank": rank, "ranks": ranks, "first_index": count}
+        buckets.append(ShardedBucket(group, None if cut else owners, param_dtype=param_dtype, **place))
+        count += len(group)
+        for name, parameter in group.items() if not buckets[-1].has_master else ():
+            for alias, offset in moved_along.get(name, ()):
+                alias.data = alias.new_empty(0).set_(parameter.untyped_storage(), offset, alias.shape, alias.stride())
     return buckets
 
 
-def dense_strides(parameter: Tensor) -> tuple[int, ...]:
-    """The parameter's own strides, unless they leave gaps."""
-    dense = parameter.permute(memory_order(parameter)).is_contiguous()
-    return parameter.stride() if dense else torch.empty(parameter.shape, device="meta").stride()
+def aliases(named: Mapping[str, nn.Parameter]) -> dict[str, list[tuple[Tensor, int]]]:
+    """The tensors that the script keeps over each weight's memory, as from `state_dict()`, and where they start in it.
 
-
-def shaped_like(vector: Tensor, parameter: Tensor) -> Tensor:
-    """The inverse of `in_memory_order`, as a view."""
-    return vector.as_strided(parameter.shape, dense_strides(parameter))
+    Raises InputError for one that could not follow its weight into a bucket.
+    """
+    sharing: dict[int, dict[str, nn.Parameter]] = defaultdict(dict)
+    for name, parameter in named.items():
+        if storage_users(parameter) > 1:
+            sharing[storage_handle(parameter.untyped_storage())][name] = parameter
+    found: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
+    for tensor in _plain_tensors(besides=named.values()) if sharing else ():
+        storage = tensor.untyped_storage()
+        for name, parameter in sharing.get(storage_handle(storage), {}).items():
+            (start, stop), (first, last) = _span(tensor), _span(parameter)
+            if start < last and first < stop:
+                is_within = first <= start and stop <= last == first + parameter.nbytes
+                # NumPy keeps a raw pointer, and says so by making the storage fixed in size.
+                if not (is_within and storage.resizable() and tensor.dtype == parameter.dtype):
+                    raise InputError(
+                        f"a NumPy array, a mapped file or a larger tensor shares the memory of {name!r}, and would "
+                        "keep the old values when the weight moves into its bucket; delete it, or keep a clone"
+                    )
+                found[name].append((tensor, (start - first) // tensor.itemsize))
+    return found
 
 
 def real_vector(tensor: Tensor) -> Tensor:
     return as_real(tensor).view(-1)
+
+
+def _plain_tensors(besides: Iterable[Tensor]) -> list[Tensor]:
+    """All that Python holds. No tensor knows the others over its storage, so the garbage collector is asked."""
+    known = set(map(id, besides))
+    tensors = (each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter) and id(each) not in known)
+    return [each for each in tensors if each.layout == torch.strided and not is_dispatched_to_python(each)]
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """In bytes, within its storage."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return start, start + (last + 1) * tensor.itemsize if tensor.numel() else start
+
+
+def _dense_strides(parameter: Tensor) -> tuple[int, ...]:
+    """The parameter's own strides, unless they leave gaps."""
+    dense = parameter.permute(memory_order(parameter)).is_contiguous()
+    return parameter.stride() if dense else torch.empty(parameter.shape, device="meta").stride()
 
 
 def _aligned(elements: int) -> int:

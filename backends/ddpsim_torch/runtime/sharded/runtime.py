@@ -1,10 +1,10 @@
-"""The `"sharded"` strategy: what it refuses, and how it starts."""
+"""The `"sharded"` strategy under `prepare`: what it refuses, and the module that it returns."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn, optim
 
 from ddpsim.data.buckets import bucket_names
@@ -12,20 +12,44 @@ from ddpsim.data.plan import Plan
 from ddpsim.errors import InputError, warn
 from ddpsim.strategies.sharded import ShardedSettings
 from ddpsim_torch.base.devices import device_of
+from ddpsim_torch.base.live_ddp import is_under_sharded_step
 from ddpsim_torch.base.parameters import ddp_parameters, gradients_of
-from ddpsim_torch.base.torch_internals import storage_users
-from ddpsim_torch.base.training_state import is_elementwise
-from ddpsim_torch.comm.communicator import Communicator
+from ddpsim_torch.base.sharding_internals import DdpWithoutReducer
+from ddpsim_torch.base.torch_internals import names_ignored_by_ddp
+from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.runtime.base import Layout, LayoutVerdict, ObservedStep, Runtime
 from ddpsim_torch.runtime.checkpoints import State
+from ddpsim_torch.runtime.graph_cuts import cut_graphs_for
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout
-from ddpsim_torch.runtime.norms import norm_of_shares, quick_norm, scale
-from ddpsim_torch.runtime.replicas import broadcast, check_shardable, replicated_tensors
-from ddpsim_torch.runtime.sharded.gradient_guard import ShardedGradient
-from ddpsim_torch.runtime.sharded.module import ShardedDataParallel
-from ddpsim_torch.runtime.sharded.optimizer import ShardedOptimizer
-from ddpsim_torch.runtime.sharded.ownership import sharded_buckets
-from ddpsim_torch.runtime.sharded.step import ShardedStep, live_steps
+from ddpsim_torch.runtime.norms import exact_norm, scale
+from ddpsim_torch.runtime.replicas import check_shardable
+from ddpsim_torch.runtime.sharded.optimizer import is_shardable, own_gradient
+from ddpsim_torch.runtime.sharded.ownership import aliases
+from ddpsim_torch.runtime.sharded.proxies import ShardedTensor
+from ddpsim_torch.runtime.sharded.step import Group, ShardedStep, live_steps
+
+
+class ShardedDataParallel(DdpWithoutReducer):
+    """What `prepare` returns for the sharded strategy: a DistributedDataParallel whose reducer is the sharded step."""
+
+    step: ShardedStep
+
+    def wait_for_weights(self) -> None:
+        """Needed only before weights are read through a raw pointer, or on a CUDA stream of your own."""
+        self.step.weights.wait()
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy, such as a moving average, has the same names and communicates nothing."""
+        return _CopiedWrapper, (self.module,)
+
+
+class _CopiedWrapper(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.training = module, module.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
 
 class ShardedRuntime(Runtime[ShardedSettings]):
@@ -33,68 +57,88 @@ class ShardedRuntime(Runtime[ShardedSettings]):
 
     @classmethod
     def holds(cls, model: nn.Module, optimizer: optim.Optimizer) -> bool:
-        parameters = set(model.parameters())
+        def is_held() -> bool:
+            return is_under_sharded_step(model) or any(step.optimizer is optimizer for step in live_steps)
 
-        def has_live_step() -> bool:
-            return any(step.release.alive and not parameters.isdisjoint(step.parameters) for step in live_steps)
-
-        if has_live_step():
-            gc.collect()  # a prepared optimizer that nobody holds any more refers to itself
-        return has_live_step() or ShardedOptimizer.of(optimizer) is not None
+        if is_held():
+            gc.collect()  # a step that nobody holds any more refers to itself
+        return is_held()
 
     def check(self, optimizer: optim.Optimizer) -> object:
-        model, settings = self.model, self.settings
-        shapes = check_shardable(model, optimizer)
-        if (device := device_of(model)).type not in ("cpu", "cuda"):
-            raise InputError(f"the model is on the {device.type} device; move it to the CPU or a GPU before prepare")
-        buckets = [list(group) for group in _groups(model, optimizer, self.plan, settings)]
-        return settings.deterministic, settings.compression, type(optimizer).__name__, shapes, buckets
+        shapes = check_model(self.model)
+        if self.settings.param_dtype:
+            _check_masters(self.model, optimizer)
+        buckets = [list(group) for group in bucket_groups(self.model, self.parameters, self.plan, self.settings)]
+        optimized = set(optimized_tensors(optimizer))
+        held = [name for name, each in self.parameters.items() if each in optimized]
+        modes = [getattr(self.settings, name) for name in (*self.settings.shown, "broadcast_buffers")]
+        return modes, type(optimizer).__name__, shapes, buckets, held
 
     def start(self, optimizer: optim.Optimizer) -> nn.Module:
-        module = _shard(self.model, optimizer, self.plan, self.settings, self.group)
-        self._step = module.step
+        if not is_shardable(optimizer):
+            warn(
+                f"{type(optimizer).__name__} is not known to update each tensor from that tensor alone, so every rank "
+                "gets whole gradients and keeps all its state, as under DDP; only torch's own optimizers are sharded"
+            )
+        buffers: dict[str, Any] = {"broadcast_buffers": False} if self.settings.broadcast_buffers is False else {}
+        module = ShardedDataParallel(self.model, **self.placement, **buffers)
+        groups = bucket_groups(self.model, self.parameters, self.plan, self.settings)
+        cut_graphs_for(module, self.plan, self.settings)
+        module.step = self._step = ShardedStep(module, optimizer, groups, self.settings)
         return module
 
     def release(self) -> None:
-        self.module.release()
+        self._step.release()
         del self._step
         vars(self.module).clear()
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        step = self._step
-        step.check_reduced("clip_grad_norm_")
-        if not step.deterministic and all(each.grad is step.placeholders.get(each, False) for each in step.parameters):
-            shards = [bucket.gradient_shard for bucket in step.buckets]  # the link is idle meanwhile, so make few calls
-            return scale(shards, quick_norm(shards, step.immediate), shards, max_norm)
-        pieces = (piece for bucket in step.buckets for piece in bucket.pieces)
-        shares = [(piece.parameter, gradient) for piece in pieces if (gradient := step.own_gradient(piece)) is not None]
-        norm = norm_of_shares(shares, step.immediate, step.deterministic)
-        gradients = (parameter.grad for parameter in step.parameters)
-        held = [each.piece if isinstance(each, ShardedGradient) else each for each in gradients if each is not None]
-        return scale(held, norm, step.parameters, max_norm)
+        parameters = self._step.reduction.parameters
+        if not self.settings.deterministic:
+            return nn.utils.clip_grad_norm_(parameters, max_norm)
+        owned = [
+            (parameter, own_gradient(parameter.grad, piece))
+            for bucket in self._step.buckets
+            for parameter, piece in zip(bucket.parameters, bucket.pieces, strict=True)
+            if piece.is_mine and parameter.grad is not None
+        ]
+        norm = exact_norm(owned, parameters[0].device, self.group)
+        return scale([each.grad for each in parameters if each.grad is not None], norm, parameters, max_norm)
 
-    def optimizer_state(self, optimizer: optim.Optimizer, *, keep: bool) -> State:
-        sharded = ShardedOptimizer.of(optimizer)
-        return sharded.whole_state_dict() if sharded else super().optimizer_state(optimizer, keep=keep)
+    def model_state(self, *, keep: bool) -> State:
+        state, masters = super().model_state(keep=keep), self._step.masters.of
+        exact = {parameter: master.read().to("cpu", copy=True) for parameter, master in masters.items() if keep}
+        named = self.model.named_parameters(remove_duplicate=False)
+        state.update({name: exact[each] for name, each in named if name in state and each in exact})
+        return state
 
     @property
     def backward_count(self) -> int:
-        return self._step.backward_count
+        return self._step.reduction.backward_count
 
     def bucket_layouts(self) -> Sequence[BucketLayout]:
-        return self._step.bucket_layouts()
+        return self._step.reduction.layouts
 
     def reduce_through(self, accumulation: Accumulation | None) -> None:
-        self._step.accumulation = accumulation
+        self._step.reduction.accumulation = accumulation
 
     def whole_gradient(self, name: str) -> Tensor | None:
-        return self._step.whole_gradient(self.parameters[name])
+        held = self.parameters[name].grad
+        return held.source.exact() if isinstance(held, ShardedTensor) else held
+
+    def whole_weight(self, name: str) -> Tensor:
+        parameter = self.parameters[name]
+        master = self._step.masters.of.get(parameter)
+        return parameter.detach() if master is None else master.read().to(parameter.device)
 
     @contextmanager
     def observed(self) -> Iterator[ObservedStep]:
-        with self.module.observed() as seen:
+        self._step.reduction.observed = seen = ObservedStep()
+        try:
             yield seen
-        self._step.wait_for_weights()
+        finally:
+            self._step.reduction.observed = None
+        self._step.weights.wait()
 
     def compare_layout(self, launched: Layout) -> LayoutVerdict:
         if self.plan is None or self.plan.workload.detail != "names":
@@ -110,29 +154,35 @@ class ShardedRuntime(Runtime[ShardedSettings]):
         return LayoutVerdict()
 
 
-def _shard(
-    model: nn.Module,
-    optimizer: optim.Optimizer,
-    plan: Plan | None,
-    settings: ShardedSettings,
-    group: dist.ProcessGroup | None,
-) -> ShardedDataParallel:
-    if name := next((name for name, parameter in ddp_parameters(model) if _has_alias(parameter)), None):
-        warn(
-            f"another tensor refers to the memory of {name!r}, as one from state_dict() or detach() does. prepare "
-            "moves the weights, so that tensor will keep the old values; take it again after prepare to follow training"
+def check_model(model: nn.Module) -> object:
+    """Refuses a model whose weights cannot move into buckets. Returns what the ranks must agree on."""
+    shapes = check_shardable(model)
+    if (device := device_of(model)).type not in ("cpu", "cuda"):
+        raise InputError(f"the model is on the {device.type} device; move it to the CPU or a GPU first")
+    aliases(dict(ddp_parameters(model)))
+    return shapes
+
+
+def _check_masters(model: nn.Module, optimizer: optim.Optimizer) -> None:
+    optimized = set(optimized_tensors(optimizer))
+    way_out = "leave param_dtype out, and use autocast"
+    if not is_shardable(optimizer):
+        raise InputError(f"{type(optimizer).__name__} cannot be sharded, so it has no master weights; {way_out}")
+    for name, parameter in model.named_parameters():
+        if name in names_ignored_by_ddp(model):
+            raise InputError(f"{name!r} is each rank's own, so it cannot have sharded master weights; {way_out}")
+        if parameter.requires_grad and parameter not in optimized:
+            raise InputError(f"the optimizer does not hold {name!r}, and no other sees master weights; {way_out}")
+    if kept := next(iter(aliases(dict(model.named_parameters()))), None):
+        raise InputError(
+            f"another tensor shares the memory of {kept!r}, as one from state_dict() does, and cannot follow it into "
+            "param_dtype; delete it or keep a clone, and take it again after prepare"
         )
-    communicator = Communicator(group, device_of(model))
-    broadcast([tensor for _, tensor in replicated_tensors(model)], communicator)
-    groups, cut = _groups(model, optimizer, plan, settings), is_elementwise(optimizer)
-    buckets = sharded_buckets(groups, cut=cut, rank=communicator.rank, ranks=communicator.size)
-    step = ShardedStep(model, buckets, _optimized(optimizer), settings, communicator)
-    return ShardedDataParallel(step, ShardedOptimizer(optimizer, step).restore)
 
 
-def _groups(
-    model: nn.Module, optimizer: optim.Optimizer, plan: Plan | None, settings: ShardedSettings
-) -> list[dict[str, nn.Parameter]]:
+def bucket_groups(
+    model: nn.Module, parameters: Mapping[str, nn.Parameter], plan: Plan | None, settings: ShardedSettings
+) -> list[Group]:
     """The buckets in launch order. Without a recorded order, gradients are expected last parameter first."""
     if plan is None or plan.workload.detail != "names":
         names = bucket_names(gradients_of(model)[::-1], settings)
@@ -140,19 +190,4 @@ def _groups(
         names = [bucket.params for bucket in plan.buckets]
     else:
         names = bucket_names(plan.workload.gradients, settings)
-    parameters, optimized = dict(ddp_parameters(model)), _optimized(optimizer)
-    groups = (
-        {name: parameters[name] for name in bucket if (parameters[name] in optimized) == is_optimized}
-        for bucket in names
-        for is_optimized in (True, False)
-    )
-    return [group for group in groups if group]
-
-
-def _has_alias(parameter: Tensor) -> bool:
-    """Other than its neighbours in a larger storage, such as cuDNN makes for an RNN."""
-    return storage_users(parameter) > 1 and parameter.untyped_storage().nbytes() == parameter.nbytes
-
-
-def _optimized(optimizer: optim.Optimizer) -> set[Tensor]:
-    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    return [{name: parameters[name] for name in bucket} for bucket in names]

@@ -1,343 +1,327 @@
 """The sharded step: DDP's all-reduce split in two, with the optimizer between the halves.
 
-1. During backward, each bucket is reduce-scattered as soon as its gradients are complete. Each rank receives the mean
-   of its own shard, and the whole gradients are freed.
-2. When backward ends, the ranks tell each other which parameters they used, and wait for the last reductions.
-3. The optimizer updates this rank's shard (`sharded_optimizer.py`).
+1. During backward, each bucket is reduce-scattered as soon as its gradients are complete (`reduction.py`).
+2. On entering `optimizer.step()`, the ranks meet, and check that the script has done the same on all of them. Where it
+   has not, DDP's replicas would drift apart, which one sharded copy cannot do.
+3. The optimizer updates this rank's shard (`optimizer.py`).
 4. The buckets are all-gathered in the opposite order, which is the order in which forward needs them. Nothing waits
-   for a bucket until someone uses one of its weights (`weight_guard.py`).
+   for a bucket until someone uses one of its weights (`weights.py`).
+
+It runs under a DistributedDataParallel whose reducer it replaces. `prepare` and `ddpsim run` differ only in how they
+start it, and in what happens when a loop cannot be sharded.
 """
 
-import atexit
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from signal import Signals
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.futures import Future
+from torch import Tensor, nn, optim
+from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.errors import InputError, RunError
 from ddpsim.strategies.sharded import ShardedSettings
-from ddpsim.units import MIB
-from ddpsim_torch.base.devices import Stamp, clock_for
-from ddpsim_torch.base.torch_internals import in_backward, names_ignored_by_ddp
-from ddpsim_torch.comm import executors
+from ddpsim_torch.base.devices import Stamp, clock_for, on_device_of
+from ddpsim_torch.base.live_ddp import sharded_parameters
+from ddpsim_torch.base.module_hooks import eager
+from ddpsim_torch.base.sharding_internals import ReducerStandIn, rebuild_reducer, sum_of_versions
+from ddpsim_torch.base.signals import signals_deferred
+from ddpsim_torch.base.training_state import is_elementwise, optimized_tensors
 from ddpsim_torch.comm.communicator import Communicator
-from ddpsim_torch.runtime.base import ObservedBucket, ObservedStep
-from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout, Segment
-from ddpsim_torch.runtime.replicas import broadcast, used_anywhere, wait
-from ddpsim_torch.runtime.sharded.backward_pass import BackwardPass
-from ddpsim_torch.runtime.sharded.gradient_guard import ShardedGradient
-from ddpsim_torch.runtime.sharded.ownership import Piece, ShardedBucket, real_vector, shaped_like
-from ddpsim_torch.runtime.sharded.weight_guard import Gather, guard_entries, is_unguardable, scripted_parameters
+from ddpsim_torch.comm.peers import peers_of
+from ddpsim_torch.runtime.checkpoints import State
+from ddpsim_torch.runtime.replicas import wait
+from ddpsim_torch.runtime.sharded.gradients import ShardedGradient
+from ddpsim_torch.runtime.sharded.masters import Masters
+from ddpsim_torch.runtime.sharded.meetings import Meetings
+from ddpsim_torch.runtime.sharded.optimizer import ShardedOptimizer, is_shardable, redirected
+from ddpsim_torch.runtime.sharded.ownership import ShardedBucket, real_vector, sharded_buckets
+from ddpsim_torch.runtime.sharded.proxies import described, digest, intercept_assignments
+from ddpsim_torch.runtime.sharded.reduction import Reduction
+from ddpsim_torch.runtime.sharded.state import OptimizerState
+from ddpsim_torch.runtime.sharded.weights import Gather, Weights
 
-MAX_BYTES_IN_FLIGHT = 1024 * MIB
-"""Backward waits for the link rather than hold more gradients than this, unless they are only two buckets."""
-
-_COMPRESSED = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
+Group = Mapping[str, nn.Parameter]
+_SAMPLES = 8
+"""Of each weight, so many elements are compared in every step, which finds writes through `data`."""
 
 live_steps: "weakref.WeakSet[ShardedStep]" = weakref.WeakSet()
 
 
-@dataclass(kw_only=True)
-class _Reduction:
-    """A reduce-scatter that nobody has waited for yet."""
-
-    bucket: ShardedBucket
-    future: Future[Tensor]
-    packed: Tensor | None
-    """Held for CUDA, whose allocator would hand it out again while the side stream still reads it."""
-    addend: Tensor | None
-    """Where the mean goes instead of the shard, if that holds earlier gradients to add it to."""
-
-
 class ShardedStep:
-    """One rank's state. The wrapper and the optimizer hold it, and its hooks go when both do."""
+    """One rank's state. The wrapper and the optimizer hold it. All ranks build it together, from equal replicas."""
 
     def __init__(
         self,
-        model: nn.Module,
-        buckets: Sequence[ShardedBucket],
-        optimized: set[Tensor],
+        ddp: DistributedDataParallel,
+        optimizer: optim.Optimizer,
+        groups: Sequence[Group],
         settings: ShardedSettings,
-        communicator: Communicator,
+        on_fall_back: Callable[[str], None] | None = None,
     ) -> None:
-        """A bucket is either wholly `optimized` or not at all. The others' gradients end up whole, as under DDP."""
-        self.model, self.buckets, self.communicator = model, buckets, communicator
-        self.group, self.deterministic = communicator.group, settings.deterministic
-        self.parameters: Sequence[Tensor] = [parameter for bucket in buckets for parameter in bucket.parameters]
-        self.device = self.parameters[0].device
-        self.gathered = [bucket for bucket in reversed(buckets) if bucket.parameters[0] in optimized]
-        """The buckets that the optimizer updates, in the order of their gathers."""
-        self.immediate = Communicator(communicator.group, self.device, background=False)
-        self.backward_count = 0
-        self.accumulation: Accumulation | None = None
-        self.reduces = False
-        """As under DDP, only a backward after the wrapper's forward does, so one rank may use the model alone."""
-        self.has_unreduced = False
-        """Whether gradients from `no_sync` are waiting for a backward outside it."""
-        self.observed: ObservedStep | None = None
-        self._compressed = _COMPRESSED[settings.compression]
-        self._bucket_index = [index for index, bucket in enumerate(buckets) for _ in bucket.parameters]
-        self._layouts = [_layout(bucket, communicator) for bucket in buckets]
-        self._on_streams = executors.runs_on_streams(self.group, self.device)
-        self._backward = BackwardPass(self.parameters)
-        self._reductions: deque[_Reduction] = deque()
-        self._bytes_in_flight = 0
-        self._gathers: list[Gather] = []
-        self._scripted = scripted_parameters(model)
-        self._has_guarded_entries = False
-        self._start_pass()
+        """`groups` are the buckets in launch order. Without `on_fall_back`, what cannot be sharded is refused."""
+        self.model, self.optimizer, self.settings = ddp.module, optimizer, settings
+        self._ddp, self._on_fall_back = weakref.ref(ddp), on_fall_back
+        self._reason: str | None = None
+        self.is_active = True
+        group, device = ddp.process_group, next(iter(groups[0].values())).device
+        self.communicator = Communicator(group, device, fixed_order=settings.deterministic)
+        # On the group itself, a loss that is all-reduced for logging would wait for all the gathers.
+        self._gatherer = Communicator(group, device, channel="gathers")
+        wait(self._gatherer.all_gather(torch.zeros(self.communicator.size, device=device)))  # connects
+        peers = peers_of(self.communicator.group, device)
+        intercept_assignments()
 
-        agree = partial(_set_if_any, self.immediate)
-        self.placeholders: dict[Tensor, ShardedGradient] = {}
-        for bucket in self.gathered:
-            pieces = {piece.parameter: piece.within(bucket.gradient_shard) for piece in bucket.pieces}
-            for parameter in bucket.parameters:
-                piece = pieces.get(parameter, bucket.gradient_shard[:0])
-                self.placeholders[parameter] = ShardedGradient(parameter, piece, agree)
+        trained = [each for members in groups for each in members.values()]
+        self._in_ddp_order = sorted(
+            trained, key={each: i for i, each in enumerate(self.model.parameters())}.__getitem__
+        )
+        self._param_dtype = getattr(torch, settings.param_dtype) if settings.param_dtype else None
+        buckets, frozen = self._build_buckets(groups)
+        self.buckets = buckets
+        self._gathered = [bucket for bucket in reversed(buckets) if bucket.parameters[0] in self._sharded]
+        self._weights_in_order = [each for bucket in self._gathered for each in bucket.parameters]
+        self._samples = [_sample_places(bucket) for bucket in self._gathered]
+        self._gatherer.hold([bucket.weights for bucket in buckets])  # the model may be dropped during a gather
 
-        # Kept from now on, autograd's accumulators all run on this stream, whichever a branch of the model uses.
-        self._accumulators = [torch.autograd.graph.get_gradient_edge(each) for each in self.parameters]
-        self.hooks = ExitStack()
-        for index, parameter in enumerate(self.parameters):
-            hook = partial(_on_gradient, weakref.ref(self), index)
-            self.hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
-        self.release = weakref.finalize(self, _release, self.placeholders, self.hooks)
-        communicator.hold([bucket.weights for bucket in buckets])  # the model may be dropped in the middle of a gather
+        self._meetings = Meetings(peers, may_fall_back=on_fall_back is not None, give_up=self._give_up)
+        self.reduction = Reduction(self.model, buckets, self._gathered, settings, self.communicator, self._meetings)
+        self.reduction.on_end = self._after_backward
+        self.weights = Weights(self.model, self._gathered, overlaps=settings.overlap_gathers)
+        self.masters = Masters(self.model, [*buckets, *frozen], peers, self._param_dtype)
+        self._hooks, self._optimizer_hooks = ExitStack(), ExitStack()
+        if self._gathered:
+            self.state = OptimizerState(optimizer, self._gathered, peers)
+            self.state.changes(thorough=False)
+            self.state.take_changes(was_changed=True)
+            self._updater = ShardedOptimizer(optimizer, self._gathered, self.state)
+            self._optimizer_hooks.enter_context(self.state.hooks)
+            self._optimizer_hooks.enter_context(optimizer.register_step_pre_hook(eager(self._before_step)))
+            self.state.shelf.publish()
+        self.masters.shelf.publish()
+        self._versions = sum_of_versions(self._weights_in_order)
+
+        ReducerStandIn(ddp, eager(self.reduction.arm), self._for_stock_reducer)
+        self._hooks.enter_context(ddp.register_forward_pre_hook(_WrapperHook(self._before_forward)))
+        self._hooks.enter_context(ddp.register_forward_hook(_WrapperHook(self._after_forward)))
+        self._meetings.meet([0])  # every shelf is there before anyone fetches
         live_steps.add(self)
+        sharded_parameters[self] = trained
 
-    # 1. Backward
+    def _build_buckets(self, groups: Sequence[Group]) -> tuple[list[ShardedBucket], list[ShardedBucket]]:
+        """Those that are reduced, and those of the frozen weights that `param_dtype` rounds."""
+        self._sharded = set(optimized_tensors(self.optimizer)) if is_shardable(self.optimizer) else set()
+        split = [
+            {name: each for name, each in group.items() if (each in self._sharded) == is_sharded}
+            for group in groups
+            for is_sharded in (True, False)
+        ]
+        reduced, trained = [group for group in split if group], set(self._in_ddp_order)
+        others = {name: each for name, each in self.model.named_parameters() if each not in trained}
+        self._frozen = {name: each for name, each in others.items() if not each.requires_grad}
+        rounded = [{name: each} for name, each in others.items() if self._param_dtype and each.is_floating_point()]
+        buckets = sharded_buckets(
+            [*reduced, *rounded],
+            cut=is_elementwise(self.optimizer) or not self._sharded,
+            rank=self.communicator.rank,
+            ranks=self.communicator.size,
+            param_dtype=self._param_dtype,
+        )
+        return buckets[: len(reduced)], buckets[len(reduced) :]
 
-    def follow(self, output: object) -> None:
-        if not in_backward() and any(self._missing[i] != len(b.parameters) for i, b in enumerate(self.buckets)):
-            self._finish_reductions()  # of a backward that raised
-            self._start_pass()
-        reduces = self.reduces
+    # Forward and backward
 
-        def on_reach() -> None:  # for a second backward through the same output
-            self.reduces = self.reduces or reduces
+    def _before_forward(self, is_compiled: bool) -> None:
+        # Under no_grad, transformer layers would take a guarded weight as a reason to leave their fast path.
+        if is_compiled or not (torch.is_grad_enabled() or self.model.training):
+            self.weights.wait()
+        self.masters.pass_on_writes()
 
-        self._backward.follow(output, on_reach, self._end_backward)
+    def _after_forward(self, output: object) -> None:
+        if torch.is_grad_enabled():
+            self.weights.wait()  # those that forward did not use
+            self.reduction.follow(output)
 
-    def on_gradient(self, index: int) -> None:
-        complete = self._backward.completed_by(index, self._end_backward)
-        if not self.reduces:
-            return
-        if self._bucket_index[index] < self._launched:
-            name = next(name for name, each in self.model.named_parameters() if each is self.parameters[index])
-            raise RunError(
-                f"{name!r} got another gradient after its bucket was sent, as a parameter does that several "
-                "reentrant checkpoints share when their number changes; checkpoint with use_reentrant=False"
-            )
-        for each in complete:
-            self._missing[self._bucket_index[each]] -= 1
-        while self._launched < len(self.buckets) and not self._missing[self._launched]:
-            self._reduce_next()
+    def _after_backward(self) -> None:
+        if self._reason:
+            self.fall_back(self._reason)
 
-    def _start_pass(self) -> None:
-        self._missing = [len(bucket.parameters) for bucket in self.buckets]
-        self._launched = 0
-        self._used: list[bool] = []
+    # The optimizer's step
 
-    def _reduce_next(self) -> None:
-        bucket, layout = self.buckets[self._launched], self._layouts[self._launched]
-        self._launched += 1
-        while len(self._reductions) > 1 and self._bytes_in_flight > MAX_BYTES_IN_FLIGHT:
-            self._finish_oldest_reduction()
+    def _before_step(self, optimizer: optim.Optimizer, args: Any, kwargs: State) -> Any:
+        return redirected(optimizer, args, kwargs, eager(self._update))
 
-        gradients: list[Tensor | None] = []
-        kept = set()
-        for parameter in bucket.parameters:
-            gradient, placeholder = parameter.grad, self.placeholders.get(parameter)
-            self._used.append(gradient is not None)
-            if placeholder is not None:
-                if gradient is placeholder:  # no zero_grad since the last reduction
-                    kept.add(parameter)
-                    gradient = placeholder.unreduced
-                placeholder.unreduced = None
-                parameter.grad = placeholder
-            gradients.append(gradient)
+    def _update(self) -> list[State]:
+        """Signal handlers wait, since one that saved a checkpoint now would mix two steps."""
+        with signals_deferred() as handled, torch.no_grad(), on_device_of(self.model):
+            if self.is_active:  # the closure's backward may have fallen back
+                self.weights.wait()
+                self._meet(handled)
+            if self._reason:
+                self._make_optimizer_whole()
+                if not self._meetings.is_backward_awaited:
+                    self.fall_back(self._reason)
+                return self.optimizer.param_groups
+            exposed, used = [], set()
+            for number, part in enumerate(self._updater.parts):
+                used.update(self._updater.update(number, self.reduction.round))
+                exposed += [gather for bucket in part if (gather := self._gather(bucket))]
+            self._versions += len(self._weights_in_order)
+            for shelf in (self.state.shelf, self.masters.shelf, self.reduction.shelf):
+                shelf.publish()
+            self.state.list_new_state(used, self.communicator.group, anew=self._updater.has_other_switches())
+            for gather in exposed:
+                gather.wait()
+        return self._updater.groups_left()
 
-        addend = torch.empty_like(bucket.gradient_shard) if kept else None
-        for piece in bucket.pieces if kept else ():
-            if piece.parameter not in kept:
-                piece.within(bucket.gradient_shard).zero_()
-        out = real_vector(bucket.gradient_shard if addend is None else addend)
-        stamps = self._stamps(bucket, self.observed.reductions) if self.observed else {}
-        # Gloo's thread does the packing itself, in the bucket's turn, which takes the copy out of backward.
-        pack = partial(_packed, bucket, gradients, self._compressed)
-        packed = pack() if self._on_streams or self.accumulation else None
-        if self.accumulation and packed is not None:
-            future = self.accumulation.reduce_scatter(layout, packed, out=out, **stamps)
-        else:
-            flat, count = pack if packed is None else packed, self.communicator.size
-            future = self.communicator.reduce_scatter(flat, layout.sizes, out=out, count=count, **stamps)
-        held = packed if self._on_streams else None
-        self._reductions.append(_Reduction(bucket=bucket, future=future, packed=held, addend=addend))
-        self._bytes_in_flight += bucket.size_bytes
-
-    # 2. The end of backward
-
-    def _end_backward(self) -> None:
-        self.has_unreduced = not self.reduces
-        if not self.reduces:
-            return
+    def _meet(self, handled: Sequence[Signals]) -> None:
+        self.masters.pass_on_writes()
+        fault = self._own_fault()
+        # A whole gradient is rounded to param_dtype, and must not replace its shards for having been read.
+        gradients, state = self._findings(thorough=self._param_dtype is not None)
+        samples = [bucket.weights[places] for bucket, places in zip(self._gathered, self._samples, strict=True)]
+        weights = digest(torch.cat([each.view(torch.uint8) for each in samples]).cpu().numpy().tobytes())
+        before, self._versions = self._versions, sum_of_versions(self._weights_in_order)
+        findings = [gradients, state, weights, digest(self._updater.settings()), before != self._versions, bool(fault)]
         try:
-            while self._launched < len(self.buckets):
-                self._reduce_next()
-            used_here = self._used
-        finally:
-            self._start_pass()
-            self.reduces = False
-        self.backward_count += 1
-        if self.accumulation:
-            earlier = set(self.accumulation.used_parameters())
-            used_here = [used or each in earlier for used, each in zip(used_here, self.parameters, strict=True)]
-        ignored = names_ignored_by_ddp(self.model)
-        buffers = [buffer for name, buffer in self.model.named_buffers() if name not in ignored]
-        with torch.no_grad():
-            used = used_anywhere(used_here, self.communicator)
-            self._finish_reductions()
-            self._gather_unoptimized_gradients()
-            for parameter, is_used in zip(self.parameters, used, strict=True):
-                if not is_used:
-                    parameter.grad = None
-            # DDP does this before the next forward, where it would have to queue behind the gathers.
-            broadcast(buffers, self.communicator)
+            met = self._meetings.before_step(findings, handled)
+        except RunError:
+            if not self._on_fall_back:
+                raise
+            return self._give_up("another rank has ended, and this one goes on")
+        if met is None:
+            return None
+        (*largest, were_written, is_faulty), (*smallest, _, _) = met
+        if is_faulty:
+            return self._give_up(fault or "another rank has changed its model in a way that cannot be sharded")
+        if largest[3] != smallest[3]:
+            return self._give_up("the optimizer's settings, such as its learning rate, differ between the ranks")
+        if largest != smallest or were_written:
+            wholes = described(self._weights_in_order) if were_written else weights
+            gradients, state = self._findings(thorough=largest != smallest or self._param_dtype is not None)
+            if reason := self._difference(*self._meetings.meet([gradients, state, digest(wholes)])):
+                return self._give_up(reason)
+        self.state.take_changes(was_changed=state != digest([]))
+        return self.masters.take_changes()
 
-    def _finish_reductions(self) -> None:
-        while self._reductions:
-            self._finish_oldest_reduction()
+    def _findings(self, *, thorough: bool) -> tuple[int, int]:
+        changes = self.state.changes(thorough=thorough) + self.masters.changes(thorough=thorough)
+        return digest(self._updater.gradients(self.reduction.round, thorough=thorough)), digest(changes)
 
-    def _finish_oldest_reduction(self) -> None:
-        reduction = self._reductions.popleft()
-        self._bytes_in_flight -= reduction.bucket.size_bytes
-        wait(reduction.future)
-        if reduction.addend is not None:
-            reduction.bucket.gradient_shard.add_(reduction.addend)
-
-    def _gather_unoptimized_gradients(self) -> None:
-        """For a second optimizer, which knows nothing of shards."""
-        others = [bucket for bucket in self.buckets if bucket.parameters[0] not in self.placeholders]
-        for bucket, (vector, future) in [(bucket, self._gather_gradients(bucket)) for bucket in others]:
-            wait(future)
-            for parameter in bucket.parameters:
-                parameter.grad = bucket.unpacked(vector, parameter)
-
-    def _gather_gradients(self, bucket: ShardedBucket) -> tuple[Tensor, Future[Tensor]]:
-        vector = torch.empty_like(bucket.weights)
-        vector[bucket.shard_start :][: len(bucket.gradient_shard)] = bucket.gradient_shard
-        return vector, self.communicator.all_gather(real_vector(vector), bucket.real_sizes)
-
-    def own_gradient(self, piece: Piece) -> Tensor | None:
-        """A whole gradient, which the user may have set, is taken to be the same on all ranks."""
-        gradient = piece.parameter.grad
-        if isinstance(gradient, ShardedGradient):
-            return gradient.piece
-        return None if gradient is None else piece.of(gradient)
-
-    def check_reduced(self, caller: str) -> None:
-        if self.has_unreduced and any(_is_unreduced(parameter.grad) for parameter in self.parameters):
-            raise InputError(
-                f"{caller} came after a backward whose gradients no other rank has seen; "
-                "run the last microbatch through the module that prepare returned, outside no_sync"
+    def _difference(self, largest: Sequence[int], smallest: Sequence[int]) -> str | None:
+        gradients = "the script has changed the gradients differently on different ranks"
+        if self.reduction.has_unreduced:
+            gradients = (
+                "optimizer.step() came after a backward whose gradients no other rank has seen, because it ran under "
+                "no_sync, bypassed the wrapper, or was the second of one forward"
             )
-        self.has_unreduced = False
+        reasons = (gradients, "the optimizer's state differs between the ranks", "the ranks' weights differ")
+        return next(
+            (reason for reason, *both in zip(reasons, largest, smallest, strict=True) if both[0] != both[1]), None
+        )
 
-    def bucket_layouts(self) -> Sequence[BucketLayout]:
-        return self._layouts
+    def _own_fault(self) -> str | None:
+        if not all(bucket.take_back_weights() for bucket in self._gathered):
+            return "a weight's shape, dtype or device has changed"
+        if self._param_dtype and self.masters.are_being_filled:
+            return "a distributed checkpoint was read, and not given to the model's load_state_dict"
+        thawed = (name for name, each in self._frozen.items() if each.requires_grad and each.grad is not None)
+        if not self._on_fall_back and (name := next(thawed, None)):
+            return f"{name!r} was frozen when the model was prepared, so no rank reduces its gradient"
+        return None
 
-    # 4. The gathers
-
-    def gather(self, bucket: ShardedBucket) -> Gather | None:
+    def _gather(self, bucket: ShardedBucket) -> Gather | None:
         """Sends this rank's updated shard to the others. Returns the gather if it must be waited for right away."""
-        if not self._has_guarded_entries:  # as late as this, so that layers may be compiled after prepare
-            guard_entries(self.model, self.hooks)
-            self._has_guarded_entries = True
-        exposed = any(is_unguardable(parameter) or parameter in self._scripted for parameter in bucket.parameters)
         torch.autograd.graph.increment_version(bucket.parameters)
-        stamps = self._stamps(bucket, self.observed.gathers) if self.observed else {}
-        future = self.communicator.all_gather(real_vector(bucket.weights), bucket.real_sizes, **stamps)
-        finish = partial(wait, future)
-        if self.observed:
-            finish = partial(_stamped, finish, clock_for(self.device).now, self.observed.waits)
-        self._gathers.append(Gather(finish, bucket.parameters))
-        return self._gathers[-1] if exposed else None
+        observed = self.reduction.observed
+        stamps = bucket.stamps(observed.gathers) if observed else {}
+        finish = partial(wait, self._gatherer.all_gather(real_vector(bucket.weights), bucket.real_sizes, **stamps))
+        if observed:
+            finish = partial(_stamped, finish, clock_for(bucket.weights.device).now, observed.waits)
+        return self.weights.expect(bucket, finish)
 
-    def wait_for_weights(self) -> None:
-        for gather in self._gathers:
-            gather.wait()
-        self._gathers.clear()
+    # Leaving
 
-    def _stamps(self, bucket: ShardedBucket, observed: list[ObservedBucket]) -> dict[str, Any]:
-        now = clock_for(self.device).now
-        seen = ObservedBucket(params=bucket.names, size_bytes=bucket.size_bytes, ready=now())
-        observed.append(seen)
-        return {"on_start": lambda: setattr(seen, "start", now()), "on_end": lambda: setattr(seen, "end", now())}
+    def _give_up(self, reason: str) -> None:
+        if not self._on_fall_back:
+            raise InputError(
+                f"{reason}. The sharded step keeps one copy of the optimizer for all ranks, and has changed no weight; "
+                'have every rank do the same, or train with strategy="ddp"'
+            )
+        self._reason = self._reason or reason
 
-    def whole_gradient(self, parameter: nn.Parameter) -> Tensor | None:
-        """All ranks call this together."""
-        if not isinstance(parameter.grad, ShardedGradient):
-            return parameter.grad
-        sizes = next(bucket for bucket in self.buckets if parameter in bucket.offsets).sizes_of(parameter)
-        vector = parameter.grad.piece.new_empty(parameter.numel())
-        vector.split(sizes)[self.communicator.rank].copy_(parameter.grad.piece)
-        wait(self.communicator.all_gather(vector.view(torch.uint8), [size * vector.itemsize for size in sizes]))
-        return shaped_like(vector, parameter)
+    def _for_stock_reducer(self) -> DistributedDataParallel | None:
+        reason = "the script uses DDP's own reducer, as join(), static_graph and communication hooks do"
+        if not self._on_fall_back:
+            raise InputError(f'{reason}, and the sharded step has none; train with strategy="ddp"')
+        self.fall_back(reason)
+        return self._ddp()
+
+    def _make_optimizer_whole(self) -> None:
+        self.weights.wait()
+        for parameter in self.reduction.parameters:
+            if isinstance(parameter.grad, ShardedGradient):
+                parameter.grad = parameter.grad.source.resolve()
+        if self._gathered:
+            self.state.make_whole()
+        self._optimizer_hooks.close()
+
+    def fall_back(self, reason: str) -> None:
+        """Goes on as stock DDP, with the same values. It starts no collective."""
+        if self.is_active:
+            with signals_deferred():
+                self._reason = reason
+                self._make_optimizer_whole()
+                self._stop()
+                if ddp := self._ddp():
+                    rebuild_reducer(ddp, self._in_ddp_order)
+            assert self._on_fall_back
+            self._on_fall_back(reason)
+
+    def release(self) -> None:
+        """Leaves a plain model with finished weights, and a plain optimizer with no state."""
+        self.weights.wait()
+        for parameter, master in self.masters.of.items():
+            parameter.data = master.read().to(parameter.device)
+        for parameter in self.reduction.parameters:
+            parameter.grad = None
+        self.optimizer.state.clear()
+        self._stop()
+
+    def _stop(self) -> None:
+        self.is_active = False
+        for hooks in (self._hooks, self._optimizer_hooks, self.masters.hooks):
+            hooks.close()
+        self.reduction.remove_hooks()
+        self.weights.release()
+        live_steps.discard(self)
+        del sharded_parameters[self]
 
 
-def _layout(bucket: ShardedBucket, communicator: Communicator) -> BucketLayout:
-    width = 2 if bucket.weights.is_complex() else 1
-    segments = [Segment(each, 0, width * each.numel(), width * offset) for each, offset in bucket.offsets.items()]
-    return BucketLayout(communicator=communicator, segments=segments, sizes=bucket.real_sizes)
+class _WrapperHook:
+    """Calls a method outside any compiled graph, and tells it whether the wrapper is being compiled."""
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = eager(method)
+
+    def __call__(self, ddp: nn.Module, inputs: object, *output: object) -> None:
+        self._method(*output or [torch.compiler.is_compiling()])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies get a function that does nothing, from the standard library so that they load without ddpsim."""
+        return getattr, (nullcontext(), "__exit__")
 
 
-def _packed(bucket: ShardedBucket, gradients: list[Tensor | None], compressed: torch.dtype | None) -> Tensor:
-    """The bucket's gradients as one real vector. It lets go of them."""
-    narrows = bucket.weights.is_floating_point() and bucket.weights.itemsize > 2
-    with torch.no_grad():
-        packed = bucket.packed(gradients, compressed if narrows else None)
-    gradients.clear()
-    return real_vector(packed)
-
-
-def _on_gradient(step: "weakref.ref[ShardedStep]", index: int, parameter: Tensor) -> None:
-    if alive := step():
-        alive.on_gradient(index)
-
-
-def _is_unreduced(gradient: Tensor | None) -> bool:
-    return (gradient.unreduced if isinstance(gradient, ShardedGradient) else gradient) is not None
-
-
-def _set_if_any(communicator: Communicator, flag: Tensor) -> None:
-    wait(communicator.all_reduce(flag.view(1)))
-    flag.clamp_(max=1)
+def _sample_places(bucket: ShardedBucket) -> Tensor:
+    spans = zip(bucket.offsets, (each.numel() for each in bucket.parameters), strict=True)
+    places = [start + length * sample // _SAMPLES for start, length in spans if length for sample in range(_SAMPLES)]
+    return torch.tensor(places, dtype=torch.int64, device=bucket.weights.device)
 
 
 def _stamped(finish: Callable[[], None], now: Callable[[], Stamp], waits: list[tuple[Stamp, Stamp]]) -> None:
     before = now()
     finish()
     waits.append((before, now()))
-
-
-def _release(placeholders: dict[Tensor, ShardedGradient], hooks: ExitStack) -> None:
-    """It must not wait: the garbage collector may call it on the very thread that runs the gathers."""
-    hooks.close()
-    for parameter, placeholder in placeholders.items():
-        if parameter.grad is placeholder:
-            parameter.grad = None
-
-
-@atexit.register
-def _finish_gathers() -> None:
-    """A rank that is done must not leave the others without its shard."""
-    for step in list(live_steps):
-        with suppress(RunError):
-            step.wait_for_weights()
