@@ -1,6 +1,7 @@
-"""FSDP2 through `prepare`, on real ranks."""
+"""What only FSDP2 has: units, replicas, dtypes and refusals. `test_contract.py` holds its training to DDP's."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import ddpsim
 from ddpsim.strategies.fsdp_units import FsdpUnit
-from ddpsim_torch.runtime.fsdp.runtime import repeated_blocks
+from ddpsim_torch.base.groups import from_rank
+from ddpsim_torch.runtime.fsdp.runtime import device_for, units_for
+from generated import textbook
 from on_ranks import on_ranks
 from trained_models import Language, Routed, assert_same, built, prepared, state_alone, train
 
@@ -20,7 +23,12 @@ fully_sharded = partial(prepared, strategy="fsdp")
 def test_the_default_units_are_the_outermost_repeated_blocks():
     stage = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 1), nn.LayerNorm(1))
     model = nn.ModuleDict({"language": Language(), "stage": stage, "single": nn.Sequential(nn.Linear(1, 1))})
-    assert list(repeated_blocks(model)) == ["language.blocks.0", "language.blocks.1", "stage.0", "stage.2"]
+    assert [unit.modules[0] for unit in units_for(model)] == [
+        "language.blocks.0",
+        "language.blocks.1",
+        "stage.0",
+        "stage.2",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -58,22 +66,83 @@ def test_several_copies_of_the_model_give_the_same_bits(group, shard_size):
     )
 
 
-@on_ranks(3)
-def test_stock_collectives_with_accumulation_and_an_evaluation_before_the_update(group):
-    found = []
-    for strategy in ("fsdp", "ddp"):
-        module, optimizer = prepared(group, "SGD", strategy=strategy, deterministic=False)
-        for step in range(2):
+def accumulate(module, optimizer, group):
+    for step in range(2):
+        for index in range(2):
             with module.no_sync():
-                module(step + group.rank()).backward()
-            module(10 + group.rank()).backward()
-            with torch.no_grad():
-                module(0)
-            norm = ddpsim.clip_grad_norm_(module, 0.1)
-            optimizer.step()
-            optimizer.zero_grad()
-        found.append([norm, ddpsim.full_state(module, optimizer)["model"]])
-    torch.testing.assert_close(*found)
+                module(100 * step + 10 * index + group.rank()).backward()
+        held = [p.grad for p in module.parameters() if p.grad is not None]
+        module(100 * step + 50 + group.rank()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return held
+
+
+@on_ranks(3)
+def test_no_sync_holds_only_shards_unless_it_must_keep_ddps_bits(group):
+    held = accumulate(*fully_sharded(group, deterministic=False), group)
+    assert sum(gradient.to_local().numel() for gradient in held) < 0.4 * sum(gradient.numel() for gradient in held)
+    states = []
+    for strategy in ("fsdp", "ddp"):
+        accumulate(*(pair := prepared(group, strategy=strategy)), group)
+        states.append(ddpsim.full_state(*pair))
+    assert_same(*states)
+
+
+class HalfRouted(Routed):
+    def __init__(self):
+        super().__init__()
+        self.first.register_forward_pre_hook(lambda layer, inputs: inputs[0].to(layer.weight.dtype))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("reduce_dtype", [None, "float32"])
+@on_ranks(2)
+def test_accumulating_in_16_bits_beside_unused_parameters(group, deterministic, reduce_dtype):
+    dtypes = {"param_dtype": "bfloat16", "reduce_dtype": reduce_dtype, "deterministic": deterministic}
+    ours = fully_sharded(group, "SGD", HalfRouted, units=(), **dtypes)
+    stock = prepared(group, "SGD", HalfRouted, strategy="ddp", find_unused_parameters=True)
+    for pair in (ours, stock):
+        accumulate(*pair, group)
+    found, expected = (ddpsim.full_state(*pair) for pair in (ours, stock))
+    torch.testing.assert_close(found["model"], expected["model"], rtol=0, atol=2e-3)
+    assert found["optimizer"]["state"].keys() == expected["optimizer"]["state"].keys()
+
+
+@on_ranks(2)
+def test_what_needs_a_ranks_own_gradients_after_no_sync_is_refused(group):
+    module, optimizer = fully_sharded(group, deterministic=False)
+    with module.no_sync():
+        module(group.rank()).backward()
+    for too_early in (optimizer.step, partial(ddpsim.clip_grad_norm_, module, 1.0)):
+        with pytest.raises(ddpsim.InputError, match="outside no_sync"):
+            too_early()
+    module.head.bias.register_post_accumulate_grad_hook(lambda parameter: parameter.grad.mul_(0.5) is None or None)
+    with pytest.raises(ddpsim.InputError, match="reduced the earlier microbatches"):
+        module(group.rank()).backward()
+
+
+@on_ranks(2)
+def test_the_planners_units_run_when_blocks_share_a_frozen_weight(group):
+    def share(model):
+        model.blocks[1].norm1.bias = model.blocks[0].norm1.bias.requires_grad_(False)
+
+    model = partial(changed, share)
+    workload = ddpsim.profile(model(), lambda module: module(0), steps=1)
+    plan = from_rank(ddpsim.plan(workload, textbook(1e-3, 1e-5), strategy="fsdp", deterministic=True), 0, group)
+    module, optimizer = ddpsim.prepare(*built(model=model), plan, shard_size=2, process_group=group)
+    train(module, optimizer, group, 1)
+    assert_same(ddpsim.full_state(module, optimizer), state_alone(2, 1, model=model))
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"), [("cpu:gloo,cuda:nccl", "cuda"), ("cuda:nccl", "cuda"), ("cpu:gloo,cuda:gloo", "cpu")]
+)
+def test_a_model_on_the_cpu_moves_to_the_gpu_wherever_nccl_is(monkeypatch, backend, expected):
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backend)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    group = SimpleNamespace(bound_device_id=torch.device("cuda", 1))
+    assert device_for(nn.Linear(1, 1), group).type == expected
 
 
 @on_ranks(3)
@@ -87,7 +156,6 @@ def test_the_dtypes_are_those_of_compute_and_reduction(group):
     torch.testing.assert_close(found, state_alone(3, 1, "SGD")["model"], rtol=0, atol=0.02)
 
 
-@pytest.mark.skipif(not hasattr(FSDPModule, "set_reduce_scatter_unused_params"), reason="needs a newer torch")
 @on_ranks(3)
 def test_parameters_that_some_ranks_or_all_leave_unused(group):
     module, optimizer = fully_sharded(group, model=Routed, units=())

@@ -19,7 +19,7 @@ from torch._C._distributed_c10d import FileStore, GradBucket, PrefixStore, Store
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "FileStore",
@@ -29,6 +29,7 @@ __all__ = [
     "Store",
     "TorchDispatchMode",
     "tree_leaves",
+    "tree_map_only",
 ]
 
 # Tensors and autograd

@@ -66,10 +66,11 @@ def _check_separate(trained: Sequence[tuple[str, Tensor]], everything: Sequence[
             )
 
 
-def replicated_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+def replicated_tensors(model: nn.Module, *, buffers: bool = True) -> list[tuple[str, Tensor]]:
     """The parameters and buffers that DDP would broadcast."""
     ignored = names_ignored_by_ddp(model)
-    return [each for each in (*model.named_parameters(), *model.named_buffers()) if each[0] not in ignored]
+    tensors = (*model.named_parameters(), *(model.named_buffers() if buffers else ()))
+    return [each for each in tensors if each[0] not in ignored]
 
 
 def broadcast(tensors: Sequence[Tensor], communicator: Communicator) -> None:
