@@ -85,7 +85,7 @@ class Loop:
         if self.strategy is None:
             self.module = DistributedDataParallel(self.model, process_group=self.group, **keywords)
         else:
-            keywords |= {"strategy": self.strategy, "process_group": self.group} | self._keywords
+            keywords = {"strategy": self.strategy, "process_group": self.group} | self._keywords | keywords
             self.module, same = ddpsim.prepare(self.model, optimizer, **keywords)
             assert same is optimizer
         self.optimizer = optimizer
@@ -718,6 +718,33 @@ def buffers_that_the_loop_updates_while_accumulating(loop):
 def buffers_that_are_not_broadcast(loop):
     loop.prepare(broadcast_buffers=False)
     return loop.train(after=lambda _: loop.evaluate())
+
+
+def in_microbatches(loop, **keywords):
+    """Two on each rank. Stock DDP takes the mean over ranks of their sums."""
+    module, optimizer = loop.prepare(**keywords, **({"deterministic": True} if loop.strategy else {}))
+    total = 2 * loop.group.size()
+    for step in range(STEPS):
+        if loop.strategy:
+            for index in ddpsim.microbatches(module, total):
+                loop.loss(10 * step + index).backward()
+        else:
+            optimizer.zero_grad()
+            with module.no_sync():
+                (loop.loss(10 * step + 2 * loop.rank) / 2).backward()
+            (loop.loss(10 * step + 2 * loop.rank + 1) / 2).backward()
+        loop.model.shift.add_(loop.batch(step)[0])
+        optimizer.step()
+
+
+@habit(Tracking, fsdp="microbatches cannot run")
+def buffers_inside_microbatches(loop):
+    in_microbatches(loop)
+
+
+@habit(Tracking, fsdp="microbatches cannot run")
+def own_buffers_inside_microbatches(loop):
+    in_microbatches(loop, broadcast_buffers=False)
 
 
 # Checkpoints

@@ -32,8 +32,6 @@ def test_the_classes_are_those_that_torch_hands_out():
         dist.PrefixStore,
         dist.FileStore,
     )
-    norms = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm1d, nn.LayerNorm)
-    assert [issubclass(norm, internals.NormWithStatistics) for norm in norms] == [True, True, True, False]
 
 
 def test_tree_leaves_flattens_containers():

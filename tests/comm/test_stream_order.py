@@ -125,7 +125,29 @@ def sends_among_buckets():
     assert ddp.module.weight.grad.tolist() == [2, 2, 2]
 
 
+def experts_around_a_collective():
+    """On odd ranks the buckets are ready before the collective's backward, and on even ranks one is only after it."""
+
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+
+        def forward(self):
+            x = torch.ones(3, requires_grad=True)
+            early, late = (x, self.first * self.last) if dist.get_rank() % 2 else (x * self.first, self.last)
+            return (c.all_reduce(early) * late).sum()
+
+    ddp = DistributedDataParallel(Experts(), bucket_cap_mb=1 / MIB, find_unused_parameters=True)
+    install_hook(ddp, deterministic=True)
+    for _ in range(2):
+        ddp.zero_grad()
+        ddp().backward()
+    assert [weight.grad.tolist() for weight in ddp.parameters()] == [[4, 4, 4]] * 2
+
+
 SCENARIOS = [
+    experts_around_a_collective,
     buckets,
     fine_buckets,
     fine_buckets_by_the_backend,
@@ -168,9 +190,9 @@ def test_streams_are_in_order_and_nccl_can_run_the_calls(results, scenario):
 
 def test_taking_out_any_one_wait_makes_a_race(results):
     package, written = Path(ddpsim_torch.__file__).parent, set()
-    runtime = ("accumulation", "bucket_reducers", "ddp_hook", "fine_buckets", "microbatch_loop")
-    for path in (*package.glob("comm/*.py"), *package.glob("differentiable/*.py"), *package.glob("runtime/*.py")):
-        if path.name != "thread_executor.py" and (path.parent.name != "runtime" or path.stem in runtime):
+    folders = ("comm", "differentiable", "runtime/ddp", "runtime/microbatches")
+    for path in (path for folder in folders for path in package.glob(f"{folder}/*.py")):
+        if path.name != "thread_executor.py":
             lines = enumerate(path.read_text(encoding="utf-8").splitlines(), start=1)
             written |= {
                 f"{path.name}:{n}"

@@ -350,9 +350,10 @@ def test_it_holds_a_logarithmic_number_of_gradient_copies(results):
 
 
 def test_running_statistics_warn_once(results):
-    for messages in answers(results, "batch norm"):
-        assert len(messages) == 1
-        assert messages[0].startswith("'1' keeps running statistics")
+    first, *others = answers(results, "batch norm")
+    assert len(first) == 1
+    assert first[0].startswith("forward updates the buffer '1.running_mean'")
+    assert not any(others)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import FileStore, GradBucket, PrefixStore, Store
-from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -24,7 +23,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = [
     "FileStore",
     "GradBucket",
-    "NormWithStatistics",
     "PrefixStore",
     "Store",
     "TorchDispatchMode",

@@ -13,7 +13,7 @@ LaunchGroup = Callable[[Sequence[Tensor], Sequence[Tensor]], Future[Tensor]]
 """Starts reducing the gradients of some parameters, given the parameters and a vector for each."""
 
 
-class _Arrival:
+class Arrival:
     """One of DDP's buckets, which is done when every group that took a part of it is."""
 
     def __init__(self, buffer: Tensor, group_count: int) -> None:
@@ -47,7 +47,7 @@ class Regrouper:
         self._groups = groups
         self._group_of = {parameter: index for index, group in enumerate(groups) for parameter in group}
         self._parts: dict[int, dict[Tensor, Tensor]] = {}
-        self._waiting: dict[int, list[_Arrival]] = {}
+        self._waiting: dict[int, list[Arrival]] = {}
 
     def add(self, bucket: GradBucket, launch: LaunchGroup) -> Future[Tensor]:
         if bucket.index() == 0:  # the last backward may have ended in an exception
@@ -58,7 +58,7 @@ class Regrouper:
         for parameter, part in zip(parameters, parts, strict=True):
             self._parts.setdefault(self._group_of[parameter], {})[parameter] = part
         touched = sorted({self._group_of[parameter] for parameter in parameters})
-        arrival = _Arrival(buffer, len(touched))
+        arrival = Arrival(buffer, len(touched))
         for index in touched:
             self._waiting.setdefault(index, []).append(arrival)
             group = self._groups[index]

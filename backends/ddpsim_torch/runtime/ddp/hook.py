@@ -1,8 +1,10 @@
 """The DDP communication hook behind `wrap`: deterministic reduction, regrouped buckets, or both."""
 
 import itertools
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -12,13 +14,23 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.errors import InputError
 from ddpsim_torch.base.devices import clock_for
+from ddpsim_torch.base.module_hooks import OwnHook, is_scripted
 from ddpsim_torch.base.parameters import ddp_parameters
-from ddpsim_torch.base.torch_internals import GradBucket, delays_all_reduce, uses_python_reducer
-from ddpsim_torch.comm.communicator import Communicator
+from ddpsim_torch.base.torch_internals import (
+    GradBucket,
+    after_backward,
+    collectives_started,
+    delays_all_reduce,
+    in_backward,
+    uses_python_reducer,
+)
+from ddpsim_torch.comm import executors
+from ddpsim_torch.comm.communicator import Communicator, calls_started
+from ddpsim_torch.comm.futures import raising
 from ddpsim_torch.comm.shards import even_sizes
 from ddpsim_torch.comm.sums.eager import as_real
 from ddpsim_torch.runtime.base import ObservedBucket
-from ddpsim_torch.runtime.ddp.fine_buckets import Regrouper
+from ddpsim_torch.runtime.ddp.fine_buckets import Arrival, Regrouper
 from ddpsim_torch.runtime.ddp.reducers import BackendReducer, Launch, TreeReducer
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout, Segment
 
@@ -52,6 +64,9 @@ class Hook:
         }
         self._layouts: dict[tuple[int, ...], BucketLayout] = {}
         self._layouts_are_final = False
+        self._holds_buckets = False
+        self._held: list[Callable[[], None]] = []
+        self._started_before_forward = 0
 
     def __reduce__(self) -> NoReturn:
         """DDP's copies lose their hook, and would train with other bits or buckets without a word."""
@@ -63,18 +78,53 @@ class Hook:
     def reduce(self, bucket: GradBucket) -> Future[Tensor]:
         if bucket.index() == 0:
             self.backward_count += 1
+            self._held = []  # the last backward may have ended in an exception
             if not self._layouts_are_final:
                 self._layouts.clear()
+        launch = self._hold if self._holds_buckets and in_backward() else self._launch
         if self._regrouper:
-            future = self._regrouper.add(bucket, self._launch)
+            future = self._regrouper.add(bucket, launch)
         else:
-            future = self._launch(bucket.parameters(), [bucket.buffer()])
+            future = launch(bucket.parameters(), [bucket.buffer()])
         if self.accumulation and bucket.is_last() and self.backward_count > _BACKWARDS_BEFORE_REBUILD:
             self._layouts_are_final = True
         return future
 
     def bucket_layouts(self) -> Sequence[BucketLayout] | None:
         return list(self._layouts.values()) if self._layouts_are_final else None
+
+    def keep_one_order(self, model: nn.Module) -> None:
+        """For ranks that may leave different parameters unused, and so finish a bucket at different points of backward.
+
+        NCCL needs all ranks to issue their calls in one order, even on different communicators. So once a forward has
+        communicated, which its backward then does too, the buckets wait until backward has ended.
+        """
+        own = weakref.ref(self)
+
+        def count(*_: object, is_before: bool) -> None:
+            if (hook := own()) is not None and not hook._holds_buckets:
+                started = collectives_started() + calls_started()
+                hook._holds_buckets = not is_before and started != hook._started_before_forward
+                hook._started_before_forward = started
+
+        handles = (
+            model.register_forward_pre_hook(OwnHook(model, partial(count, is_before=True))),
+            model.register_forward_hook(OwnHook(model, partial(count, is_before=False))),
+        )
+        for handle in handles:
+            weakref.finalize(self, handle.remove)
+
+    def _hold(self, parameters: Sequence[Tensor], parts: Sequence[Tensor]) -> Future[Tensor]:
+        if not self._held:
+            after_backward(self._launch_held)  # before DDP's own callback, which waits for them
+        arrival = Arrival(parts[0], 1)
+        self._held.append(lambda: self._launch(parameters, parts).add_done_callback(arrival.count_done))
+        return raising(arrival.future)
+
+    def _launch_held(self) -> None:
+        held, self._held = self._held, []
+        for launch in held:
+            launch()
 
     def _launch(self, parameters: Sequence[Tensor], parts: Sequence[Tensor]) -> Future[Tensor]:
         launch, device = Launch(parts=parts), parts[0].device
@@ -115,6 +165,9 @@ def registered_hook(
         _check_groups(ddp, parameters, groups)
     hook = Hook(ddp.process_group, parameters, deterministic, groups)
     ddp.register_comm_hook(hook, Hook.reduce)
+    on_streams = executors.runs_on_streams(ddp.process_group, hook.parameters[0].device)
+    if ddp.find_unused_parameters and not ddp.static_graph and on_streams and not is_scripted(ddp.module):
+        hook.keep_one_order(ddp.module)
     return hook
 
 

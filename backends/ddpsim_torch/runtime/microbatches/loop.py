@@ -3,7 +3,7 @@
 import hashlib
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpsim.costs.microbatch_split import Split, split_microbatches
 from ddpsim.data.checks import check_count
 from ddpsim.errors import InputError, warn
-from ddpsim_torch.base.torch_internals import NormWithStatistics, uncompiled
+from ddpsim_torch.base.torch_internals import uncompiled
 from ddpsim_torch.base.training_state import clear_gradients
 from ddpsim_torch.runtime.base import AnyRuntime, runtime_of
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation
@@ -27,6 +27,7 @@ class _History:
     """What one model's earlier loops left."""
 
     next_step: int = 0
+    has_run: bool = False
     totals: set[int] = field(default_factory=set)
     last_loop: weakref.ref[Generator[int, None, None]] | None = None
 
@@ -44,8 +45,17 @@ def microbatches(ddp: nn.Module, total: int, *, step: int | None = None, seed: i
     A rank's indices are consecutive. Where their number is not a power of two they may come in another order, and
     ranks may get different numbers of them, so the body must not communicate between ranks itself.
 
-    Inside the body torch's random numbers depend only on `seed`, `step` and the index; they are restored after it.
-    `step` counts this model's completed loops from 0, or on from the last one given. A resumed job passes its own.
+    Args:
+        ddp: What `prepare` or `wrap` returned, with `deterministic=True`.
+        total: The microbatches of one optimizer step, over all ranks.
+        step: By default it counts this model's completed loops from 0, or on from the last one given. A resumed job
+            passes its own.
+        seed: Inside the body torch's random numbers depend only on it, `step` and the index, and are restored after.
+
+    Example:
+        >>> for index in ddpsim.microbatches(module, 32, step=step):
+        ...     module(batches[index]).mean().backward()
+        >>> optimizer.step()
     """
     ddp = uncompiled(ddp)
     runtime = _checked_runtime(ddp)
@@ -54,11 +64,6 @@ def microbatches(ddp: nn.Module, total: int, *, step: int | None = None, seed: i
     check_count("seed", seed, high=MAX_KEY)
     if step is not None:
         check_count("step", step, high=MAX_KEY)
-    if runtime not in _histories and (name := _first_with_statistics(runtime.model)) is not None:
-        warn(
-            f"{name!r} keeps running statistics of the microbatches that each rank sees, so its buffers will differ "
-            "between world sizes, and under SyncBatchNorm the gradients too; use GroupNorm or LayerNorm, or freeze it"
-        )
     history = _histories.setdefault(runtime, _History())
     if split.total not in history.totals and runtime.group.rank() == 0 and (advice := split.advice()):
         warn(advice)
@@ -103,11 +108,19 @@ def _check_can_accumulate(module: nn.Module, split: Split) -> None:
                 )
 
 
-def _first_with_statistics(model: nn.Module) -> str | None:
-    for name, module in model.named_modules():
-        if isinstance(module, NormWithStatistics) and module.training and module.track_running_stats:
-            return str(name)
-    return None
+@contextmanager
+def _warning_of_changed_buffers(model: nn.Module) -> Iterator[None]:
+    """Goes around one microbatch of the first rank, whose buffers no broadcast changes."""
+    before = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers() if not buffer.is_sparse}
+    yield
+    for name, buffer in model.named_buffers():
+        old = before.get(name)
+        if old is not None and old.shape == buffer.shape and not old.isclose(buffer.to(old), 0, 0, True).all():
+            warn(
+                f"forward updates the buffer {name!r} from the microbatches that each rank sees, as under DDP, so it "
+                "and what is computed from it will differ between world sizes; use GroupNorm or LayerNorm, or freeze it"
+            )
+            return
 
 
 def _loop(
@@ -131,7 +144,9 @@ def _loop(
         runtime.reduce_through(accumulation if split.most > 1 else None)
         finds_unused = isinstance(module, DistributedDataParallel) and module.find_unused_parameters
         stood_in = accumulation.used_parameters() if finds_unused else []
-        with keyed_randomness((seed, step, index), gpus), _zeros_until_used(stood_in):
+        watching = _warning_of_changed_buffers(runtime.model) if rank == 0 and not history.has_run else nullcontext()
+        history.has_run = True
+        with keyed_randomness((seed, step, index), gpus), _zeros_until_used(stood_in), watching:
             yield index
         if runtime.backward_count != backwards_before + 1:
             raise _misused(index, runtime.backward_count - backwards_before)
