@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor
 
 from ddpsim.errors import InputError
 from ddpsim_torch.base.fsdp_internals import Unit, Weight
-from ddpsim_torch.base.torch_internals import storage_users, tree_leaves, tree_map_only, without_subclass_overrides
+from ddpsim_torch.base.sharding_internals import storage_users, without_subclass_overrides
+from ddpsim_torch.base.torch_internals import tree_leaves, tree_map_only
 from ddpsim_torch.runtime.fsdp.state import live_objects, shard_like
 
 _ABOUT_THE_WEIGHT = ("__get__", "__set__", "__reduce_ex__", "register_hook", "register_post_accumulate_grad_hook")
