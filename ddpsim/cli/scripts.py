@@ -24,6 +24,8 @@ class Watched(NamedTuple):
     workload: Workload
     why_stock: str | None
     """What would keep `run` from giving the script any other strategy than DDP."""
+    trace: str | None = None
+    """For a script under FSDP2, its measured step as Perfetto opens it."""
 
 
 def run(
@@ -35,7 +37,9 @@ def run(
     nproc: opt.Nproc = None,
 ) -> None:
     """Train an unchanged script to its end under a plan."""
-    if reason := why_run_refuses(Plan.load(plan_file).settings):
+    settings = Plan.load(plan_file).settings
+    # A script may use a stock strategy by itself, which only shows once it runs.
+    if not STRATEGIES[settings.strategy].is_stock and (reason := why_run_refuses(settings)):
         raise InputError(
             f"{plan_file}: {reason}; start the script as usual, with this line in place of DistributedDataParallel:\n"
             f"model, optimizer = ddpsim.prepare(model, optimizer, ddpsim.Plan.load({str(plan_file)!r}))"
@@ -85,7 +89,8 @@ def watch_script(script: Command, nproc: int | None, stand_ins: Path) -> Watched
             how = f"stopped, as {ending.death}," if ending.death else f"ended with status {ending.status}"
             raise RunError(f"{script.name} {how} before its steps were recorded; see its output above")
         reasons = (path.read_text(encoding="utf-8") for path in Path(folder).glob("*.stock"))
-        return Watched(Workload.load(workloads[0]), next(reasons, None))
+        traces = (path.read_text(encoding="utf-8") for path in Path(folder).glob(f"{workloads[0].stem}.trace"))
+        return Watched(Workload.load(workloads[0]), next(reasons, None), next(traces, None))
 
 
 def _exit_as(ending: Ending) -> None:

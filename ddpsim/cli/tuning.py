@@ -28,6 +28,7 @@ from ddpsim.cli.output import (
     warn_of,
 )
 from ddpsim.cli.rank_options import Ranks
+from ddpsim.cli.sharded_scripts import MEASURED_STEP, plan_for_sharded_script, show_sharded_script
 from ddpsim.data.advice import Advice
 from ddpsim.data.plan import Plan
 from ddpsim.data.settings import BASELINE, Settings
@@ -55,6 +56,7 @@ JobOrScript = Annotated[
 ]
 
 TUNE_FILES = ("workload.json", "cluster.json", "plan.json", "validation.json", "report.html")
+_POSSIBLE_FILES = (*TUNE_FILES, MEASURED_STEP)
 UNFINISHED, STAND_INS = "unfinished", "script-output"
 DEMO_RANKS, DEMO_LINK = 2, "400mbit"
 _PROGRESS_LINES = 6
@@ -121,6 +123,12 @@ def tune(
         watched = scripts.watch_script(script, nproc, output / STAND_INS) if is_script else None
         if watched and watched.workload.device == "cpu" and device == "auto":
             ranks = replace(ranks, device="cpu")
+        if watched and watched.workload.sharding:
+            if own_plan := plan_for_sharded_script(watched, ranks, settings, strategy, folder):
+                run = _run_command(output / "plan.json", nproc, job)
+                stack.close()
+                show_sharded_script(own_plan, notes, output, run, as_json=as_json, verbose=verbose)
+            return
         others = _others_for(watched, settings) if watched and strategy is None else []
         is_open = watched is not None and settings.strategy == BASELINE
 
@@ -204,23 +212,26 @@ def _results_in(output: Path, job_file: str | None) -> Iterator[Path]:
         yield output
         return
     make_folder(output)
-    check_outputs(*(output / name for name in TUNE_FILES), inputs=[job_file])
-    if not any((output / name).exists() for name in TUNE_FILES):
+    check_outputs(*(output / name for name in _POSSIBLE_FILES), inputs=[job_file])
+    if not any((output / name).exists() for name in _POSSIBLE_FILES):
         yield output
         return
     apart = output / UNFINISHED
     make_folder(apart)
-    check_outputs(*(apart / name for name in TUNE_FILES), inputs=[job_file])
-    for name in TUNE_FILES:
+    check_outputs(*(apart / name for name in _POSSIBLE_FILES), inputs=[job_file])
+    for name in _POSSIBLE_FILES:
         (apart / name).unlink(missing_ok=True)
     try:
         yield apart
-        for name in TUNE_FILES:  # copied, so that a link or a file's permissions stay
-            write_text(output / name, (apart / name).read_text(encoding="utf-8"))
-        for name in TUNE_FILES:
-            (apart / name).unlink()
+        for name in _POSSIBLE_FILES:
+            if (apart / name).exists():  # copied, so that a link or a file's permissions stay
+                write_text(output / name, (apart / name).read_text(encoding="utf-8"))
+            else:  # an earlier run's would pass for this one's
+                (output / name).unlink(missing_ok=True)
+        for name in _POSSIBLE_FILES:
+            (apart / name).unlink(missing_ok=True)
     finally:
-        if kept := [name for name in TUNE_FILES if (apart / name).exists()]:
+        if kept := [name for name in _POSSIBLE_FILES if (apart / name).exists()]:
             tell(f"This run's {', '.join(kept)} are in {apart}, apart from the earlier run's files.")
         with suppress(OSError):  # it is not empty
             apart.rmdir()

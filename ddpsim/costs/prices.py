@@ -144,7 +144,7 @@ def _ddp_costs(workload: Workload, cluster: Cluster) -> DdpCosts:
     general, traced = cluster.ddp_costs, workload.ddp_costs
     if traced is None:
         return replace(general, buffers_s=general.buffers_s or general.buffer_s * workload.buffer_count)
-    unseen = ("copy_launch_s", "python_hook_s", "fine_s", "own_launch_s")
+    unseen = ("copy_launch_s", "python_hook_s", "fine_s", "own_launch_s", "units")
     return replace(traced, **{name: getattr(traced, name) or getattr(general, name) for name in unseen})
 
 

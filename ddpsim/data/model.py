@@ -1,6 +1,6 @@
 """What a workload knows of its model beyond the gradients: the inputs of sharding, and of peak memory."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from ddpsim.data.checks import MAX_BYTES, check_count, check_number, check_seconds
@@ -87,6 +87,8 @@ class OptimizerState:
     """The most that `step()` holds beyond its state."""
     elementwise: bool = True
     """It updates each element on its own, so that a tensor can be cut into shards."""
+    loops: bool = False
+    """It calls many operators for each tensor, as Adam does without `foreach` or `fused`."""
 
     def __post_init__(self) -> None:
         check_count("the optimizer's state_bytes", self.state_bytes, high=MAX_BYTES)
@@ -108,3 +110,29 @@ class GpuSpec:
             check_number("the GPU's memory_bytes_per_s", self.memory_bytes_per_s, low=1e6, high=1e18)
         if self.multiprocessors is not None:
             check_count("the GPU's multiprocessors", self.multiprocessors, low=1, high=2**20)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """How the recorded job had sharded the model with `fully_shard`. Its plans start from this, and keep the units."""
+
+    strategy: str
+    units: tuple[tuple[str, ...], ...]
+    """The modules of each call but the root's, in forward order."""
+    reshards: tuple[bool, ...]
+    """Each unit's `reshard_after_forward`."""
+    reshard_root: bool = False
+    shard_size: int | None = None
+    param_dtype: str | None = None
+    reduce_dtype: str | None = None
+    forward_prefetch: int = 0
+    backward_prefetch: int = 1
+    reduce_every_microbatch: bool = True
+    measured_s: dict[str, float] = field(default_factory=dict)
+    """Where a typical step went, as `Timeline.parts_s` says it."""
+
+    def __post_init__(self) -> None:
+        for seconds in self.measured_s.values():
+            check_seconds("a time in measured_s", seconds)
+        if len(self.reshards) != len(self.units):
+            raise InputError(f"reshards has {len(self.reshards)} entries; give one for each of the units")

@@ -8,9 +8,36 @@ from typing_extensions import Self
 
 from ddpsim.data.checks import check_count, check_number, check_seconds
 from ddpsim.data.curve import Curve
+from ddpsim.data.model import OptimizerState
 
 CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather"]
 COLLECTIVE_KINDS: tuple[CollectiveKind, ...] = get_args(CollectiveKind)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitCosts:
+    """What FSDP2 adds around its collectives. `calibrate` measures them; these defaults are from one x86 server."""
+
+    unit_s: float = 300e-6
+    """Its Python each time that it gathers or reduces a unit."""
+    parameter_s: float = 25e-6
+    """The same for each of the unit's parameters."""
+    optimizer_s: float = 60e-6
+    """What the optimizer's step takes longer for each parameter, because that is a DTensor."""
+    looping_optimizer_s: float = 400e-6
+    """Likewise for an optimizer without `foreach` or `fused`, as is the default on a CPU."""
+    clip_s: float = 25e-6
+    """Likewise for clipping."""
+    copies: float = 1.0
+    """How many of DDP's copies into a bucket each of its own takes as long as. It copies into fresh memory."""
+
+    def __post_init__(self) -> None:
+        for name in ("unit_s", "parameter_s", "optimizer_s", "looping_optimizer_s", "clip_s"):
+            check_seconds(name, getattr(self, name))
+        check_number("copies", self.copies, high=1000)
+
+    def of_optimizer_s(self, optimizer: OptimizerState | None) -> float:
+        return self.looping_optimizer_s if optimizer and optimizer.loops else self.optimizer_s
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +69,8 @@ class DdpCosts:
     """What fine-grained bucketing adds for each gradient."""
     own_launch_s: float = 0.0
     """How much longer it takes to start one of ddpsim's own collectives than one of the backend's."""
+    units: UnitCosts | None = None
+    """None takes the defaults, unless `launch_s` is zero and the host is thus taken to cost nothing."""
 
     def __post_init__(self) -> None:
         for each in fields(self):

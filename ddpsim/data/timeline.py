@@ -118,6 +118,29 @@ class Timeline(Displayed):
         return tuple(exposed)
 
     @cached_property
+    def parts_s(self) -> dict[str, float]:
+        """Where the step goes. Collectives count only while no compute hides them, so the parts add up to the step."""
+
+        def spent_s(*kinds: SpanKind) -> float:
+            return sum(span.end_s - span.start_s for span in self.spans if span.kind in kinds)
+
+        def exposed_s(collectives: tuple[Bucket, ...]) -> float:
+            running = _merged((each.start_s, each.end_s) for each in collectives)
+            return sum(max(min(a[1], b[1]) - max(a[0], b[0]), 0.0) for a in self.exposed for b in running)
+
+        gathers_s, buckets_s = exposed_s(self.gathers), exposed_s(self.gathers + self.buckets)
+        parts_s = {
+            "earlier microbatches": spent_s("accumulation"),
+            "compute": spent_s("forward", "backward"),
+            "all-gathers": gathers_s,
+            "reductions": max(buckets_s - gathers_s, 0.0),
+            "other communication": max(self.exposed_s - buckets_s, 0.0),
+            "copies and hooks": spent_s("copy"),
+            "clipping and optimizer": spent_s("clip", "optimizer"),
+        }
+        return parts_s | {"waiting for the host": max(self.step_s - sum(parts_s.values()), 0.0)}
+
+    @cached_property
     def _communicating(self) -> list[Interval]:
         exchanges = [(s.start_s, s.end_s) for s in self.spans if s.kind == "exchange"]
         return _merged(exchanges + [(bucket.start_s, bucket.end_s) for bucket in self.buckets + self.gathers])

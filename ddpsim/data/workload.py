@@ -23,7 +23,7 @@ from ddpsim.data.checks import (
 from ddpsim.data.clocks import HostTimes, Phase, Work, steady_step_s
 from ddpsim.data.curve import Floats
 from ddpsim.data.display import Displayed
-from ddpsim.data.model import Activations, FrozenWeight, GpuSpec, OptimizerState, Submodule
+from ddpsim.data.model import Activations, FrozenWeight, GpuSpec, OptimizerState, Sharding, Submodule
 from ddpsim.data.overheads import DdpCosts
 from ddpsim.errors import InputError
 
@@ -245,6 +245,8 @@ class Workload(Displayed):
     """What is real in `gradients`: names and sizes, only sizes, or only the sums of the traced buckets."""
     ddp_kwargs: dict[str, Any] = field(default_factory=dict)
     """The keywords that the job gives DDP, other than bucket sizes. Plans start from them."""
+    sharding: Sharding | None = None
+    """Set if the job was recorded under FSDP2. The times are still those of one rank with the whole model."""
     ddp_costs: DdpCosts | None = None
     """DDP's costs as measured on this very model. They win over the cluster's."""
     traced: TracedRun | None = None

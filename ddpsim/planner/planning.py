@@ -21,7 +21,7 @@ from ddpsim.data.workload import Workload
 from ddpsim.errors import warn
 from ddpsim.planner import verdicts
 from ddpsim.planner.search import TIE, Scorer, best_cap_bytes, best_cap_list, cap_kwargs_of, seeds
-from ddpsim.planner.settings_search import best_settings
+from ddpsim.planner.settings_search import best_edits, best_settings
 from ddpsim.planner.ties import ERROR, Stress, choose, leaner, no_shorter, resolution_of, stressed
 from ddpsim.simulator.results import critical_path
 from ddpsim.strategies import parse_settings, strategy_for
@@ -142,7 +142,10 @@ def _plan_settings(given: AnyStrategy, ddp: Plan | None) -> Plan:
         for name in given.baselines()
     ]
     found = _plan_of(best, best.layout, best.settings, stressed_s(best), [*_baselines_of(ddp), *own])
-    return replace(found, verdict=verdicts.against_ddp(found, ddp), searched=given.searched)
+    found = replace(found, searched=given.searched, switches=best_edits(best, resolution))
+    if YOUR_SETTING in given.baselines():
+        return replace(found, verdict=verdicts.against_own_setting(found, best.changes_from(given.settings)))
+    return replace(found, verdict=verdicts.against_ddp(found, ddp))
 
 
 def _baselines_of(ddp: Plan | None) -> list[Baseline]:

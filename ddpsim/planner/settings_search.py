@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ddpsim.data.memory_limit import MemoryLimit
+from ddpsim.data.plan import Lever
 from ddpsim.data.settings import Settings
 from ddpsim.planner.search import TIE
 from ddpsim.strategies.base import AnyStrategy, Keywords
@@ -48,3 +49,17 @@ def best_settings(given: AnyStrategy, resolution: float) -> AnyStrategy:
     for stage in given.stages():
         best = improved(best, [tried(best[1].settings, changes) for changes in stage])
     return best[1]
+
+
+def best_edits(best: AnyStrategy, resolution: float) -> tuple[Lever, ...]:
+    """The strategy's edits that fit, and gain what a prediction can resolve. Of each kind, only the fastest."""
+    limit, to_beat_s = MemoryLimit.of(best.workload), best.step_s(best.layout) * (1 - max(resolution, TIE))
+    levers: dict[tuple[str, ...], Lever] = {}
+    for code, keywords, caveat in best.edits():
+        edited = best.varied(settings=replace(best.settings, **keywords))
+        step_s, known = edited.step_s(edited.layout), levers.get(tuple(keywords))
+        if step_s < (known.step_s if known else to_beat_s) and (
+            limit is None or (edited.peak_memory_bytes(edited.layout) or 0) <= limit.usable_bytes
+        ):
+            levers[tuple(keywords)] = Lever(change=code, step_s=step_s, caveat=caveat)
+    return tuple(sorted(levers.values(), key=lambda lever: lever.step_s))

@@ -127,6 +127,13 @@ def against_current_caps(plan: Plan, best_s: float) -> str:
     return f"Change nothing: {reason}"
 
 
+def against_own_setting(plan: Plan, changes: str) -> str:
+    """The verdict for a job that was recorded under the plan's strategy."""
+    if not changes:
+        return f"Change nothing: no setting that fits in memory was found to make {title_of(plan.strategy)} faster."
+    return f"{changes[0].upper()}{changes[1:]}: {_saving(plan.step_s, current_of(plan).step_s, YOUR_SETTING)}"
+
+
 def against_ddp(plan: Plan, ddp: Plan) -> str:
     """The verdict of any other strategy's plan, which is held against the best that DDP can do."""
     what, step = title_of(plan.strategy), format_seconds(plan.step_s)

@@ -173,6 +173,14 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
         """Keywords that may shorten the step and leave its arithmetic alone, and when each may be used."""
         return iter(())
 
+    def edits(self) -> Iterator[tuple[str, Keywords, str]]:
+        """Settings outside the search that a job under this strategy could be edited to: code, keywords and cost."""
+        return iter(())
+
+    def changes_from(self, other: _Settings) -> str:
+        """What a job that has those settings must do to have these, in the imperative. Empty if nothing."""
+        return ""
+
     @classmethod
     def levers(cls, settings: _Settings) -> Mapping[Aim, Keywords]:
         """The keywords for each aim that these settings can reach and have left open."""

@@ -8,7 +8,7 @@ never resharded before backward, and is reduced last. With a `shard_size` below 
 hold the same shard also all-reduce it. On a CPU, FSDP2 overlaps nothing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -17,7 +17,8 @@ from typing import Any, ClassVar
 from ddpsim.costs.prices import Group, Price
 from ddpsim.data.checks import MAX_RANKS, check_count
 from ddpsim.data.cluster import Cluster, placement_of
-from ddpsim.data.overheads import CollectiveKind
+from ddpsim.data.overheads import CollectiveKind, UnitCosts
+from ddpsim.data.plan import YOUR_SETTING
 from ddpsim.data.settings import COMPRESSED_DTYPES, FloatType, Settings
 from ddpsim.data.workload import Workload, cast_ratio
 from ddpsim.errors import InputError
@@ -28,12 +29,12 @@ from ddpsim.strategies.fsdp_units import FsdpUnit, Unit, measured_units, spelled
 from ddpsim.strategies.passes import Change, StepBuilder
 
 GATHERED, GRADIENTS, BUFFERS = "gathered units", "gradients", "buckets"
-_UNIT_HOST_S, _PARAMETER_HOST_S = 300e-6, 25e-6
-"""FSDP2's Python each time that it gathers or reduces a unit, and for each parameter: benchmarks/fsdp_host_time.py."""
-_SHARDED_OPERATOR_HOST_S = 60e-6
-"""What the optimizer's step takes longer for each parameter, because that is a DTensor."""
 _SEARCHED = ("units", "shard_size", "reshard_after_forward", "forward_prefetch", "backward_prefetch")
-_MOST_SHARD_SIZES = 5
+_SEARCHED_IN_A_SCRIPT = ("units", "reshard_root", "forward_prefetch", "backward_prefetch")
+"""What can be set on a model that is sharded already. Of the units, that is only whether each one reshards."""
+_MOST_SHARD_SIZES, _MOST_KEPT_COUNTS = 5, 16
+_UNITS_BY_NAME = "units = [[model.get_submodule(name) for name in unit] for unit in names]"
+_FREE = UnitCosts(unit_s=0.0, parameter_s=0.0, optimizer_s=0.0, looping_optimizer_s=0.0, clip_s=0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +59,14 @@ class FsdpSettings(Settings):
     """How many of the following units each one gathers early by `set_modules_to_forward_prefetch`."""
     backward_prefetch: int = 1
     """Likewise in backward, where one is FSDP2's own behaviour."""
+    reshard_root: bool = False
+    """Whether the root too is resharded after forward, only to be gathered again at once."""
+    reduce_every_microbatch: bool = True
+    """False is `set_requires_gradient_sync(False)` for all but the last, which holds whole gradients meanwhile."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_switches("reshard_after_forward", "broadcast_buffers")
+        self.check_switches("reshard_after_forward", "broadcast_buffers", "reshard_root", "reduce_every_microbatch")
         if self.shard_size is not None:
             check_count("shard_size", self.shard_size, low=1, high=MAX_RANKS)
         self.check_dtypes("param_dtype", "reduce_dtype")
@@ -80,10 +85,27 @@ class FsdpSettings(Settings):
             own["reduce_dtype"] = COMPRESSED_DTYPES[keywords["compression"]]
         return own
 
+    @property
+    def reshards(self) -> list[bool]:
+        """For each of the `units`."""
+        common = self.reshard_after_forward
+        return [unit.reshard_after_forward if common is None else common for unit in self.units or ()]
+
+    def for_workload(self, workload: Workload) -> "FsdpSettings":
+        """A job that was recorded under FSDP2 starts from its own setting."""
+        if (own := workload.sharding) is None or self.units is not None:
+            return super().for_workload(workload)
+        keywords = {key: value for key, value in vars(own).items() if key not in ("strategy", "reshards", "measured_s")}
+        pairs = zip(own.units, own.reshards, strict=True)
+        keywords["units"] = [FsdpUnit(modules=modules, reshard_after_forward=each) for modules, each in pairs]
+        return Settings.for_workload(self.with_defaults(keywords), workload)
+
     def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
         """Stock PyTorch, which has no deterministic mode."""
         if self.deterministic:
             return super().code(workload, buckets, world_size)
+        if self.keeps_units_of(workload):
+            return self._code_for_a_sharded_model(workload)
         shard_size, device = self.shard_size or world_size, "cpu" if workload.device == "cpu" else "cuda"
         dtypes = {"param_dtype": self.param_dtype, "reduce_dtype": self.reduce_dtype}
         policy = ", ".join(f"{key}=torch.{dtype}" for key, dtype in dtypes.items() if dtype)
@@ -103,22 +125,49 @@ class FsdpSettings(Settings):
         if self.units:
             lines += [
                 f"names = {spelled_units(self.units)}",
-                "units = [[model.get_submodule(name) for name in unit] for unit in names]",
+                _UNITS_BY_NAME,
                 "for unit in units:",
                 f"    fully_shard(unit, {common}, reshard_after_forward={self.reshard_after_forward is not False})",
             ]
         lines.append(f"fully_shard(model, {common})  # make the optimizer after this")
+        return "\n".join([*lines, *self._prefetching_code(0, 1)])
+
+    def keeps_units_of(self, workload: Workload) -> bool:
+        """Whether the job was recorded under FSDP2, and these settings leave its calls of `fully_shard` as they are."""
+        if (own := workload.sharding) is None or self.deterministic:
+            return False
+        same = all(getattr(self, key) == getattr(own, key) for key in ("shard_size", "param_dtype", "reduce_dtype"))
+        return same and tuple(unit.modules for unit in self.units or ()) == own.units
+
+    def _code_for_a_sharded_model(self, workload: Workload) -> str:
+        own = workload.sharding
+        assert own is not None
+        lines = self._prefetching_code(own.forward_prefetch, own.backward_prefetch)
+        for reshards in (False, True):
+            changed = [k for k, each in enumerate(self.reshards) if each == reshards != own.reshards[k]]
+            is_tail = changed == list(range(len(own.units)))[-len(changed) :]
+            if changed:
+                which = f"units[{changed[0]}:]".replace("[0:]", "") if is_tail else f"[units[k] for k in {changed}]"
+                lines += [f"for unit in {which}:", f"    unit[0].set_reshard_after_forward({reshards}, recurse=False)"]
+        if lines:
+            lines = [f"names = {spelled_units(self.units or ())}", _UNITS_BY_NAME, *lines]
+        if self.reshard_root != own.reshard_root:
+            lines.append(f"model.set_reshard_after_forward({self.reshard_root}, recurse=False)")
+        return "\n".join(["# after your calls of fully_shard" if lines else "# keep fully_shard as it is", *lines])
+
+    def _prefetching_code(self, forward: int, backward: int) -> list[str]:
+        """From these counts to the settings' own."""
         prefetches = [
             f"    unit.set_modules_to_{direction}_prefetch(firsts{following}[:{count}])"
             for direction, following, count, usual in (
-                ("forward", "[k + 1 :]", self.forward_prefetch, 0),
-                ("backward", "[:k][::-1]", self.backward_prefetch, 1),
+                ("forward", "[k + 1 :]", self.forward_prefetch, forward),
+                ("backward", "[:k][::-1]", self.backward_prefetch, backward),
             )
-            if count > usual
+            if count != usual
         ]
-        if self.units and prefetches:
-            lines += ["firsts = [unit[0] for unit in units]", "for k, unit in enumerate(firsts):", *prefetches]
-        return "\n".join(lines)
+        if not self.units or not prefetches:
+            return []
+        return ["firsts = [unit[0] for unit in units]", "for k, unit in enumerate(firsts):", *prefetches]
 
 
 class Fsdp(Strategy[FsdpSettings, None]):
@@ -139,6 +188,9 @@ class Fsdp(Strategy[FsdpSettings, None]):
             )
         super().__init__(workload, cluster, settings, **options)
         self.searched = tuple(key for key in _SEARCHED if key not in settings.keywords)
+        if workload.sharding is not None:
+            own = FsdpSettings().for_workload(workload)
+            self.searched = tuple(key for key in _SEARCHED_IN_A_SCRIPT if getattr(settings, key) == getattr(own, key))
         world_size = cluster.world_size
         self.shard_size = settings.shard_size or world_size
         if world_size % self.shard_size:
@@ -155,12 +207,13 @@ class Fsdp(Strategy[FsdpSettings, None]):
         self.network, self._second_network = Stream("shards"), Stream("copies")
         self._overlaps = cluster.backend != "gloo" and workload.device != "cpu"
         self._shards_inside_nodes = self.shard_size == placement_of(cluster, world_size).node_size
-        self._pays_host = bool(self.prices.ddp.launch_s)
+        self._costs = self.prices.ddp.units or (UnitCosts() if self.prices.ddp.launch_s else _FREE)
 
         self.units = workload_units(workload) if settings.units is None else settings.units
         self._root, *units = measured_units(
             workload, self.units, settings.reshard_after_forward, settings.param_dtype, settings.reduce_dtype
         )
+        self._root.reshards = settings.reshard_root
         self._forward_units = sorted((u for u in units if u.forward_s), key=lambda u: u.forward_s or ())
         self._backward_units = sorted((u for u in units if u.backward_s), key=lambda u: u.backward_s or ())
         self._forward = self.make_pass("forward", cuts_s=[s for u in self._forward_units for s in u.forward_s or ()])
@@ -172,10 +225,10 @@ class Fsdp(Strategy[FsdpSettings, None]):
     def schedule(self, layout: None, *, described: bool = False) -> Schedule:
         step, workload = self.builder(described), self.workload
 
-        # 1. Every microbatch gathers and reduces, so the earlier ones take as long as the last.
+        # 1. Every microbatch gathers, and by default reduces.
         if workload.accumulation_steps > 1:
             one = StepBuilder(None, described=False)
-            self._microbatch(one)
+            self._microbatch(one, reduces=self.settings.reduce_every_microbatch)
             each, count = (
                 one.schedule(self.all_gather.contention.compute_lost_share, {}),
                 workload.accumulation_steps - 1,
@@ -184,13 +237,14 @@ class Fsdp(Strategy[FsdpSettings, None]):
         self._microbatch(step)
 
         # 2. Each rank clips and updates its shard.
-        share = 1 / self.shard_size
+        # A recording under FSDP2 has taken the default costs of DTensors out of these two, so those go back in.
+        share, costs = 1 / self.shard_size, UnitCosts() if workload.sharding else self._costs
         if workload.clips:
             self.clip_shard(step, share, self.small_collective("gradient norm", NORM_BYTES))
+            step.compute("clip", *self.clocks(0.0, costs.clip_s * len(workload.gradients)))
         work_s, issue_s = self.update_s("optimizer", share)
-        sharded_s = self.clocks(
-            0.0, self._pays_host * bool(work_s) * _SHARDED_OPERATOR_HOST_S * len(workload.gradients)
-        )
+        each_s = costs.of_optimizer_s(workload.optimizer) if work_s else 0.0
+        sharded_s = self.clocks(0.0, each_s * len(workload.gradients))
         step.compute("optimizer", work_s + sharded_s[0], issue_s + sharded_s[1])
         step.hold_meanwhile(
             "optimizer temporaries", share * (workload.optimizer.temporary_bytes if workload.optimizer else 0)
@@ -207,11 +261,12 @@ class Fsdp(Strategy[FsdpSettings, None]):
         resident[GRADIENTS] = 0
         if workload.accumulation_steps > 1:
             resident[GRADIENTS] = round(workload.size_bytes * share)
-            if self.settings.deterministic:  # no_sync then sums whole gradients, so that the bits are DDP's
+            # Deterministic mode's no_sync sums whole gradients too, so that the bits are DDP's.
+            if self.settings.deterministic or not self.settings.reduce_every_microbatch:
                 resident[GRADIENTS] += sum(unit.reduced_bytes for unit in (self._root, *self._backward_units))
         return step.schedule(self.all_gather.contention.compute_lost_share, resident)
 
-    def _microbatch(self, step: StepBuilder) -> None:
+    def _microbatch(self, step: StepBuilder, *, reduces: bool = True) -> None:
         root, gathers = self._root, dict[Unit, Collective]()
 
         def prefetch(units: Sequence[Unit]) -> None:
@@ -243,12 +298,15 @@ class Fsdp(Strategy[FsdpSettings, None]):
             step.advance(self._forward.cut_points[2 * k + 1])
             step.free(GATHERED, unit.gathered_bytes * (unit.reshards or not unit.backward_s))
         step.finish(self._forward)
-        step.free(GATHERED, buffer_bytes)
+        step.free(GATHERED, buffer_bytes + (root.gathered_bytes if root.reshards else 0))
         step.end_of("forward")
 
         # Backward. Each unit that was resharded is gathered again, during the backward of the one before it.
         units, ahead = self._backward_units, self.settings.backward_prefetch
         step.begin(self._backward, self._backward_memory)
+        if root.reshards:
+            unshard(root)
+            step.free(GATHERED, root.gathered_bytes)
         prefetch([unit for unit in units[:1] if unit.reshards])
         last: list[Collective] = []
         for k, unit in enumerate(units):
@@ -258,9 +316,9 @@ class Fsdp(Strategy[FsdpSettings, None]):
                 step.free(GATHERED, unit.gathered_bytes)
             prefetch([each for each in units[k + 1 : k + 1 + ahead] if each.reshards])
             step.advance(self._backward.cut_points[2 * k + 1])
-            last = self._reduce(step, unit, last)
+            last = self._reduce(step, unit, last) if reduces else last
         step.finish(self._backward)
-        last = self._reduce(step, root, last)
+        last = self._reduce(step, root, last) if reduces else last
         step.wait(*last)
         step.compute("copy", 0.0)
         step.free(BUFFERS, last[0].sent_bytes if last else 0)
@@ -318,11 +376,11 @@ class Fsdp(Strategy[FsdpSettings, None]):
     def _copy(self, step: StepBuilder, unit: Unit, size_bytes: int, label: str, python_share: float = 0.5) -> None:
         """A pass over the bytes, with its share of the collective's Python. A gather has two passes."""
         python_s = self._python_s([unit]) * python_share
-        copy_s = self.prices.ddp.copy_in.at(size_bytes) if unit.count else 0.0
+        copy_s = self.prices.ddp.copy_in.at(size_bytes) * self._costs.copies if unit.count else 0.0
         step.compute("copy", *self.clocks(copy_s, python_s), label)
 
     def _python_s(self, units: Sequence[Unit]) -> float:
-        return self._pays_host * sum(_UNIT_HOST_S + _PARAMETER_HOST_S * unit.count for unit in units)
+        return sum(self._costs.unit_s + self._costs.parameter_s * unit.count for unit in units)
 
     def _backward_memory(self) -> list[Change]:
         gradients = self._backward.allocations(GRADIENTS, self.cast_sizes(self.settings.param_dtype))
@@ -338,6 +396,8 @@ class Fsdp(Strategy[FsdpSettings, None]):
 
     def starts(self) -> list[Keywords]:
         """Units of their own for the embedding and the head may save what is missing."""
+        if self.workload.sharding is not None:
+            return [{}]
         return [self._shardings[0] | {"units": units} for units in self._unit_choices[:2]]
 
     def stages(self) -> list[list[Keywords]]:
@@ -345,10 +405,52 @@ class Fsdp(Strategy[FsdpSettings, None]):
         forward = (0, 1, 2) if "forward_prefetch" in self.searched else (settings.forward_prefetch,)
         backward = (1, 2) if "backward_prefetch" in self.searched else (settings.backward_prefetch,)
         prefetches = [{"forward_prefetch": f, "backward_prefetch": b} for f, b in product(forward, backward)]
+        if self.workload.sharding is not None:
+            return [self._reshardings(), prefetches]
         return [self._shardings, [{"units": units} for units in self._unit_choices], prefetches]
 
     def baselines(self) -> dict[str, Keywords]:
-        return {"FSDP2's default": {}}
+        return {"FSDP2's default" if self.workload.sharding is None else YOUR_SETTING: {}}
+
+    def changes_from(self, other: FsdpSettings) -> str:
+        own, parts = self.settings, []
+        if kept := sum(was and not now for was, now in zip(other.reshards, own.reshards, strict=True)):
+            share = "all" if kept == len(own.reshards) else f"{kept} of the"
+            parts.append(f"keep {share} {len(own.reshards)} units gathered after forward")
+        if other.reshard_root and not own.reshard_root:
+            parts.append("stop resharding the root")
+        for phase in ("forward", "backward"):
+            if (count := getattr(own, f"{phase}_prefetch")) != getattr(other, f"{phase}_prefetch"):
+                parts.append(f"prefetch {count} unit(s) in {phase}")
+        return " and ".join(parts)
+
+    def edits(self) -> Iterator[tuple[str, Keywords, str]]:
+        if self.workload.sharding is None:
+            return
+        settings, world_size = self.settings, self.cluster.world_size
+        if self.workload.accumulation_steps > 1 and settings.reduce_every_microbatch:
+            code = "model.set_requires_gradient_sync(is_last_microbatch)"
+            yield code, {"reduce_every_microbatch": False}, "holds whole gradients between microbatches"
+        for size in self._shard_sizes:
+            if size != self.shard_size:
+                shape = f'({world_size // size}, {size}), mesh_dim_names=("replicate", "shard")'
+                code = f"fully_shard(..., mesh=init_device_mesh(..., {shape}))"
+                yield code, {"shard_size": size}, f"shards over {size} ranks, and replicates over the rest"
+        for units in unit_choices(self.workload):
+            if [unit.modules for unit in units] != [unit.modules for unit in self.units]:
+                keywords = {"units": units, "reshard_after_forward": any(settings.reshards)}
+                code = f"fully_shard([model.get_submodule(name) for name in unit]) for unit in {spelled_units(units)}"
+                yield code, keywords, f"with reshard_after_forward={any(settings.reshards)}"
+
+    def _reshardings(self) -> list[Keywords]:
+        """Ever more of the last units stay gathered. Backward needs those first, so they hold the memory least long."""
+        root = {"reshard_root": False} if "reshard_root" in self.searched else {}
+        if "units" not in self.searched or self.settings.reshard_after_forward is not None:
+            return [root]
+        units = self.units
+        counts = sorted({len(units) * k // _MOST_KEPT_COUNTS for k in range(_MOST_KEPT_COUNTS + 1)})
+        kept = tuple(replace(unit, reshard_after_forward=False) for unit in units)
+        return [root | {"units": units[: len(units) - count] + kept[len(units) - count :]} for count in counts]
 
     def bucket_count(self, layout: None) -> int:
         return len(self.units) + 1
@@ -372,12 +474,17 @@ class Fsdp(Strategy[FsdpSettings, None]):
         return list(unit_choices(self.workload)) if self.settings.units is None else [self.settings.units]
 
     @cached_property
-    def _shardings(self) -> list[Keywords]:
+    def _shard_sizes(self) -> list[int]:
         """Over all ranks first, and then over whole nodes in ever fewer numbers, down to one."""
-        settings, world_size = self.settings, self.cluster.world_size
+        world_size = self.cluster.world_size
         node_size = placement_of(self.cluster, world_size).node_size
         doubled = [node_size << power for power in range(world_size.bit_length())]
         smaller = [size for size in doubled if 1 < size < world_size and not world_size % size][:_MOST_SHARD_SIZES]
-        sizes = [settings.shard_size] if settings.shard_size else [world_size, *reversed(smaller)]
+        return [world_size, *reversed(smaller)]
+
+    @cached_property
+    def _shardings(self) -> list[Keywords]:
+        settings = self.settings
+        sizes = [settings.shard_size] if settings.shard_size else self._shard_sizes
         reshards = (True, False) if settings.reshard_after_forward is None else (settings.reshard_after_forward,)
         return [{"shard_size": size, "reshard_after_forward": each} for size, each in product(sizes, reshards)]

@@ -28,6 +28,7 @@ from ddpsim.views.describe_inputs import (
     traced_facts,
     workload_assumptions,
 )
+from ddpsim.views.describe_sharding import where_the_step_goes
 from ddpsim.views.description import (
     Description,
     Fact,
@@ -95,7 +96,7 @@ def describe_plan(plan: Plan, validation: Validation | None = None) -> Descripti
         ("For PyTorch", plan.torch_version or ""),
         *(traced_facts(plan.workload, plan.workload.traced) if plan.workload.traced else ()),
     ]
-    tables = [_baseline_table(plan), *_collective_tables(plan)]
+    tables = [*filter(None, [where_the_step_goes(plan)]), _baseline_table(plan), *_collective_tables(plan)]
     if plan.peak_memory_bytes:
         tables[1:1] = memory_tables(timeline_of(plan))
     if plan.switches:

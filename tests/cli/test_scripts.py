@@ -136,7 +136,7 @@ def test_run_says_why_a_plan_cannot_be_applied(way, status, message, odd_workloa
     [
         ("two models", 2, "builds several DistributedDataParallel models"),
         pytest.param("no ddp", 2, "built no DistributedDataParallel model", marks=slow),
-        pytest.param("fsdp", 2, "trains with FSDP", marks=slow),
+        pytest.param("fsdp", 2, "no single root module", marks=slow),
         pytest.param("spawn", 2, "starts ranks of its own", marks=slow),
         pytest.param("fork processes", 2, "starts ranks of its own", marks=slow),
         pytest.param("unwrapped", 2, "its wrapper is never called", marks=slow),
@@ -181,9 +181,10 @@ def test_a_bad_command_is_refused_before_anything_runs(
     assert (status, message in errors, "These steps are real" in errors) == (2, True, False), errors
 
 
-def test_run_prints_the_lines_to_change_for_an_fsdp_plan(tmp_path, capsys):
+@slow
+def test_run_refuses_an_fsdp_plan_for_a_script_that_builds_ddp(tmp_path):
     path = str(tmp_path / "plan.json")
     ddpsim.plan(ddpsim.Workload.preset("gpt2"), ddpsim.Cluster.preset("ethernet-10g"), strategy="fsdp").save(path)
-    status, _, errors = run_in_process(capsys, "run", path, "--nproc", "2", "--", ODD)
-    assert status == 2
-    assert f"ddpsim.prepare(model, optimizer, ddpsim.Plan.load({path!r}))" in errors
+    done = run_command("run", path, "--nproc", "1", "--", ODD, "two steps", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "ddpsim.prepare(model, optimizer, plan)" in done.stderr

@@ -117,7 +117,11 @@ def test_no_strategy_is_named_outside_its_own_files():
         for module, tree in modules().items()
         if module not in REGISTRIES
     }
-    assert {module: names for module, names in found.items() if names} == {}
+    assert {module: names for module, names in found.items() if names} == {
+        # For a script that calls fully_shard itself:
+        "ddpsim_torch.jobs.planned_script": {"fsdp"},
+        "ddpsim_torch.measure.fsdp_work": {"fsdp"},
+    }
 
 
 def private_names_in(tree):

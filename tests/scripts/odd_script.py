@@ -26,7 +26,8 @@ model = nn.Sequential(*(nn.Linear(64, 32 if way == "other model" else 64, bias=F
 if way == "fsdp":
     from torch.distributed.fsdp import fully_shard
 
-    fully_shard(model)
+    for layer in model:
+        fully_shard(layer)
 elif way != "no ddp":
     model = DistributedDataParallel(model, bucket_cap_mb=7, gradient_as_bucket_view=True)
 if way == "two models":

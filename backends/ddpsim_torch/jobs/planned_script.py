@@ -16,6 +16,7 @@ from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -34,6 +35,7 @@ from ddpsim_torch.launch.file_guard import exit_without_unwinding
 from ddpsim_torch.launch.output import divert_warnings
 from ddpsim_torch.launch.script_family import REFUSED, is_rank
 from ddpsim_torch.runtime.ddp.runtime import wrap_by
+from ddpsim_torch.runtime.fsdp.live import AppliedPlan
 
 _WARM_UP_STEPS = 2
 """DDP builds its final buckets in the second step."""
@@ -51,6 +53,7 @@ class PlannedScript(Script):
         self._plan, self._output = plan, output
         self._reports = os.environ["RANK"] == "0"
         self._ddp: DistributedDataParallel | None = None
+        self._is_sharded = False
         self._optimizer: Optimizer | None = None
         self._steps = self._bypassed_steps = 0
         self._step_ends_s: deque[float] = deque(maxlen=_KEPT_STEPS + 1)
@@ -74,7 +77,11 @@ class PlannedScript(Script):
     def build(self, ddp: DistributedDataParallel, keywords: dict[str, Any], construct: Construct) -> None:
         plan, settings = self._plan, self._plan.settings
         assert self.model is not None
-        assert isinstance(settings, DdpSettings)
+        if not isinstance(settings, DdpSettings):
+            raise InputError(
+                "it builds DistributedDataParallel, and this plan is for a script that uses fully_shard; tune this "
+                "script, or replace DDP with ddpsim.prepare(model, optimizer, plan)"
+            )
         wrap_by(construct, self.model, plan, without_caps(keywords))
         if settings.needs_hook(plan.workload):
             vars(ddp)["register_comm_hook"] = self._refuse_comm_hook
@@ -83,6 +90,13 @@ class PlannedScript(Script):
         world_size = dist.get_world_size(group_in(placement_in(keywords)))
         if world_size != plan.cluster.world_size:
             self._note(f"the plan was made for {plan.cluster.world_size} ranks, and {self.name} runs on {world_size}")
+
+    def take_sharded(self, root: nn.Module) -> None:
+        self._is_sharded = True
+        try:
+            AppliedPlan(root, self._plan)
+        except InputError as error:
+            self._note(f"the plan was not applied, and {self.name} runs as it is: {error}")
 
     def refuse(self, message: str) -> NoReturn:
         """Without unwinding, since a `finally` block could save the untrained model over a checkpoint."""
@@ -115,7 +129,12 @@ class PlannedScript(Script):
         if self._steps:
             print(printable(line), file=sys.stderr)
         if self._output:
-            result = {"strategy": "ddp", "steps": self._steps, "step_s": step_s, "predicted_s": predicted_s}
+            result = {
+                "strategy": "fsdp" if self._is_sharded else "ddp",
+                "steps": self._steps,
+                "step_s": step_s,
+                "predicted_s": predicted_s,
+            }
             try:
                 write_text(self._output, json.dumps(result | {"notes": self._notes}, indent=1) + "\n")
             except InputError as error:
@@ -123,13 +142,15 @@ class PlannedScript(Script):
 
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         """Steps are timed from one update to the next. On a GPU the host keeps that pace too, so nothing is awaited."""
-        if self._optimizer is None and self._ddp is not None:
+        if self._optimizer is None and self._is_sharded:
+            self._optimizer = optimizer
+        elif self._optimizer is None and self._ddp is not None:
             trains_model = set(self._ddp.parameters()) & set(optimized_tensors(optimizer))
             self._optimizer = optimizer if trains_model else None
         if optimizer is self._optimizer:
             self._steps += 1
-            assert self._ddp is not None
-            self._bypassed_steps = 0 if called_since_asked(self._ddp) else self._bypassed_steps + 1
+            if self._ddp is not None:
+                self._bypassed_steps = 0 if called_since_asked(self._ddp) else self._bypassed_steps + 1
             if self._bypassed_steps == STEPS_WITHOUT_DDP:
                 self._note(self.unwrapped_message)
             if self._steps >= _WARM_UP_STEPS:

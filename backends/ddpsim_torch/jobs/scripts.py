@@ -9,6 +9,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -16,10 +17,13 @@ from unittest.mock import patch
 import torch.multiprocessing
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpsim.errors import InputError
+from ddpsim_torch.base.live_fsdp_internals import live_units
 from ddpsim_torch.base.module_hooks import eager
+from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.launch.script_family import Family, note_ddp
 
 Construct = Callable[[dict[str, Any]], DistributedDataParallel]
@@ -27,7 +31,11 @@ Construct = Callable[[dict[str, Any]], DistributedDataParallel]
 
 STEPS_WITHOUT_DDP = 5
 """A script that has taken this many optimizer steps and built no DDP model is taken to have none."""
-_OTHER_WRAPPERS = {"FSDPModule": "FSDP", "FullyShardedDataParallel": "FSDP", "DeepSpeedEngine": "DeepSpeed"}
+_OTHER_WRAPPERS = {
+    "FSDPModule": "FSDP2 but no single root module",
+    "FullyShardedDataParallel": "FSDP1",
+    "DeepSpeedEngine": "DeepSpeed",
+}
 
 
 class Script:
@@ -43,6 +51,10 @@ class Script:
 
     def build(self, ddp: DistributedDataParallel, keywords: dict[str, Any], construct: Construct) -> None:
         """Stands in for the constructor of `ddp`, which the script called on `model` with these keywords."""
+        raise NotImplementedError
+
+    def take_sharded(self, root: nn.Module) -> None:
+        """Called after the first optimizer step of a script that has sharded this module with `fully_shard`."""
         raise NotImplementedError
 
     def refuse(self, message: str) -> NoReturn:
@@ -106,15 +118,28 @@ class Script:
         constructor.__signature__ = signature  # type: ignore[attr-defined]  # frameworks ask which keywords it takes
         return constructor
 
-    def _on_step_without_ddp(self, *_: object) -> None:
+    def _on_step_without_ddp(self, optimizer: Optimizer, *_: object) -> None:
         self._steps_without_ddp += 1
-        if self._steps_without_ddp == 1 and (wrapper := _other_wrapper()):
+        if self._steps_without_ddp == 1 and (root := _sharded_root(optimizer)) is not None:
+            # From a hook of this optimizer's own, which may add global ones, and after a closure's forward.
+            optimizer.register_step_post_hook(eager(partial(self._after_sharded_step, root)))
+        elif self._steps_without_ddp == 1 and (wrapper := _other_wrapper()):
             self.refuse(
-                f"{self.name} trains with {wrapper}, and only a script that builds DistributedDataParallel can be "
-                "tuned or run unchanged; switch it to DDP, or compare the strategies with ddpsim advise"
+                f"{self.name} trains with {wrapper}, and only a script that builds DistributedDataParallel, or shards "
+                "one model with fully_shard, can be tuned or run unchanged; compare the strategies with ddpsim advise"
             )
         if self._steps_without_ddp == STEPS_WITHOUT_DDP:
             self.without_ddp()
+
+    def _after_sharded_step(self, root: nn.Module, *_: object) -> None:
+        if self.model is None:
+            self.model = root
+            self._step_hook.remove()
+            note_ddp()
+            try:
+                self.take_sharded(root)
+            except InputError as error:
+                self.refuse(f"{self.name}: {error}")
 
     def _refuse_spawn(self, *_: object, **__: object) -> NoReturn:
         self.refuse(self.family.own_ranks_message("with torch.multiprocessing.spawn"))
@@ -170,6 +195,20 @@ def _run_as_main(words: Sequence[str]) -> None:
         code = loader.source_to_code(loader.get_data(loader.path), loader.path)
     main["__loader__"] = loader
     exec(code, main)
+
+
+def _sharded_root(optimizer: Optimizer) -> nn.Module | None:
+    """The outermost module under `fully_shard` that holds what the optimizer trains, if there is just one."""
+    objects, trained = gc.get_objects(), set(optimized_tensors(optimizer))
+    kinds = {kind for kind in set(map(type, objects)) if "FSDPModule" in (base.__name__ for base in kind.__mro__)}
+    sharded = [each for each in objects if type(each) in kinds]
+    inner = {module for each in sharded for child in each.children() for module in child.modules()}
+    roots = [
+        each
+        for each in sharded
+        if each not in inner and any(p.shard in trained for unit in live_units(each) for p in unit.parameters)
+    ]
+    return roots[0] if len(roots) == 1 else None
 
 
 def _other_wrapper() -> str | None:

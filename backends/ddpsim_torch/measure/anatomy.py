@@ -162,6 +162,7 @@ def optimizer_state(optimizers: Sequence[Optimizer], survey: Survey | None) -> O
         ),
         temporary_bytes=temporary_bytes,
         elementwise=all(map(is_elementwise, optimizers)),
+        loops=any(map(_loops, optimizers)),
     )
 
 
@@ -176,5 +177,11 @@ def _usual_temporary_bytes(optimizer: Optimizer) -> int:
     if not tensors or settings.get("fused") or isinstance(optimizer, torch.optim.SGD):
         return 0
     sizes_bytes = [tensor.numel() * tensor.element_size() for tensor in tensors]
-    all_at_once = not tensors[0].is_cpu if settings.get("foreach", False) is None else settings.get("foreach")
-    return sum(sizes_bytes) if all_at_once else min(3 * max(sizes_bytes), 2 * sum(sizes_bytes))
+    return min(3 * max(sizes_bytes), 2 * sum(sizes_bytes)) if _loops(optimizer) else sum(sizes_bytes)
+
+
+def _loops(optimizer: Optimizer) -> bool:
+    settings, first = optimizer.param_groups[0], next(iter(optimized_tensors(optimizer)), None)
+    if first is None or settings.get("fused") or isinstance(optimizer, torch.optim.SGD):
+        return False
+    return first.is_cpu if settings.get("foreach", False) is None else not settings.get("foreach")

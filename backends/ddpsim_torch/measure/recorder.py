@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -15,11 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ddpsim.data.timeline import Timeline
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim_torch.base.devices import Stamp, device_of
 from ddpsim_torch.base.job import check_model, is_under_ddp
 from ddpsim_torch.base.live_ddp import hidden_from_ddp
+from ddpsim_torch.base.live_fsdp_internals import is_fully_sharded
 from ddpsim_torch.base.module_hooks import OwnHook, eager, is_scripted, tensors_in
 from ddpsim_torch.base.torch_internals import (
     after_backward,
@@ -33,6 +35,7 @@ from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.measure.anatomy import optimizer_state
 from ddpsim_torch.measure.compiled_graphs import CompiledGraphs
 from ddpsim_torch.measure.ddp_work import keywords_of, without_ddps_work
+from ddpsim_torch.measure.fsdp_work import FsdpWork, has_run_sharded
 from ddpsim_torch.measure.profiler import OPTIMIZER_COMMUNICATES, WARM_UP_STEPS
 from ddpsim_torch.measure.stopwatch import StampedStep, Stopwatch, step_clock
 from ddpsim_torch.measure.summary import summarize
@@ -50,6 +53,8 @@ class Recording:
     """What `record` yields."""
 
     _workload: Workload | None = None
+    timeline: Timeline | None = None
+    """Under FSDP2, a typical step as it was measured, with its all-gathers and reduce-scatters."""
 
     @property
     def workload(self) -> Workload:
@@ -64,7 +69,8 @@ def record(model: nn.Module) -> Iterator[Recording]:
 
     Forward runs from the call of the model to the gradient of its output. Microbatches belong to one step until an
     optimizer steps or the gradients are cleared. The times are medians over the last 50 steps, less the warm-up.
-    Under DDP each all-reduce is waited for as it starts, and left out of the times.
+    Under DDP each all-reduce is waited for as it starts, and left out of the times. Under FSDP2 all its work is left
+    out, the workload says how the model was sharded, and the first step does not count.
 
     Example:
         with ddpsim.record(model) as recording:
@@ -77,7 +83,7 @@ def record(model: nn.Module) -> Iterator[Recording]:
     recorder, recording = Recorder(model), Recording()
     with recorder.attached():
         yield recording
-    recording._workload = recorder.workload()
+    recording._workload, recording.timeline = recorder.workload(), recorder.timeline()
 
 
 class Recorder:
@@ -96,6 +102,8 @@ class Recorder:
                 "a TorchScript module takes no hooks; use ddpsim.profile, or record a module that calls it"
             )
         self._hiding, self._hooks, self._surveying, self._landmarks = ExitStack(), ExitStack(), ExitStack(), ExitStack()
+        self._on_model = ExitStack()
+        self._fsdp: FsdpWork | None = None
         self._notes: dict[str, None] = {}
         self._steps: deque[StampedStep] = deque(maxlen=WARM_UP_STEPS + KEPT_STEPS)
         self._watched: dict[nn.Parameter, object] = {}
@@ -112,22 +120,24 @@ class Recorder:
     def attached(self) -> Iterator[None]:
         model = self._model
         with ExitStack() as stack:
-            for each in (self._hiding, self._hooks):
+            for each in (self._hiding, self._hooks, self._on_model):
                 stack.enter_context(each)
-            if self._ddp is None and self._hiding.enter_context(hidden_from_ddp(model)):
+            is_plain = self._ddp is None and not any(map(is_fully_sharded, model.modules()))
+            if is_plain and self._hiding.enter_context(hidden_from_ddp(model)):
                 stack.enter_context(_before_calls(DistributedDataParallel, "__init__", self._stop_hiding))
             self._watch()
-            before, after = OwnHook(model, self._before_forward), OwnHook(model, self._after_forward)
-            stack.enter_context(model.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
-            stack.enter_context(model.register_forward_hook(after, always_call=True))
+            self._hook_model()
             stack.enter_context(register_optimizer_step_pre_hook(eager(self._before_optimizer)))
             stack.enter_context(register_optimizer_step_post_hook(eager(self._after_optimizer)))
             stack.enter_context(after_clipping(eager(self._after_clipping)))
             stack.enter_context(_before_calls(torch.amp.GradScaler, "step", self._before_scaled_step))
             yield
 
-    def workload(self) -> Workload:
-        """Of the steps so far."""
+    def timeline(self) -> Timeline | None:
+        return self._fsdp.timeline(self._usual_steps()[0], self._stopwatch) if self._fsdp else None
+
+    def _usual_steps(self) -> tuple[list[StampedStep], list[StampedStep]]:
+        """Those of the commonest shape, and the others, both without the warm-up."""
         steps = list(self._steps)
         if not steps:
             raise InputError(
@@ -142,19 +152,19 @@ class Recorder:
         warm_up = min(WARM_UP_STEPS, len(steps) // 2)
         whole = [place for place, shape in enumerate(shapes) if shape == usual]
         kept = [place for place in whole if place >= warm_up] or whole[-1:]
-        workload = summarize(
-            self._model,
-            self._stopwatch,
-            [steps[place] for place in kept],
-            self._survey,
-            saw_backward=False,
-            others=[step for place, step in enumerate(steps) if place >= warm_up and place not in kept],
-        )
+        others = [step for place, step in enumerate(steps) if place >= warm_up and place not in kept]
+        return [steps[place] for place in kept], others
+
+    def workload(self) -> Workload:
+        """Of the steps so far."""
+        kept, others = self._usual_steps()
+        with self._as_autograd_sees_it():
+            workload = summarize(self._model, self._stopwatch, kept, self._survey, saw_backward=False, others=others)
         workload = self._graphs.described(workload)
         notes = [*workload.notes, *self._notes]
         if len(self._trainable_sets) > 1 and any(gradient.intermittent for gradient in workload.gradients):
             notes.append(_TAKE_TURNS)
-        if kept == [0]:
+        if kept[-1].microbatches[0] is self._steps[0].microbatches[0]:
             notes.append("Only the first step was recorded whole, and a first step is slow. Record five or more.")
         early = [gradient for gradient in workload.gradients if not gradient.ready_s and not gradient.unused]
         if sum(each.size_bytes for each in early if not each.intermittent) > _NOTABLE_SHARE * workload.size_bytes:
@@ -165,7 +175,7 @@ class Recorder:
         host = workload.host
         if host is not None and self._scales_loss:  # it reads whether the gradients overflowed, and waits for that
             host = replace(host, clip_s=min(host.clip_s, workload.clip_s), waits_after=("backward", "optimizer"))
-        return replace(
+        workload = replace(
             workload,
             host=host,
             optimizer=optimizer_state(self._optimizers, None),
@@ -174,19 +184,35 @@ class Recorder:
             source=f"median of {len(kept)} recorded step(s)",
             notes=tuple(notes),
         )
+        return self._fsdp.as_unsharded(workload, self._fsdp.timeline(kept, self._stopwatch)) if self._fsdp else workload
 
     # What is watched
+
+    def _hook_model(self) -> None:
+        """Outside the hooks that it has so far."""
+        model = self._model
+        self._on_model.close()
+        before, after = OwnHook(model, self._before_forward), OwnHook(model, self._after_forward)
+        self._on_model.enter_context(model.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+        self._on_model.enter_context(model.register_forward_hook(after, always_call=True))
+
+    def _optimized_parameters(self) -> list[nn.Parameter]:
+        return self._fsdp.shards if self._fsdp else list(self._model.parameters())
+
+    def _as_autograd_sees_it(self) -> AbstractContextManager[None]:
+        return self._fsdp.showing_gathered() if self._fsdp else nullcontext()
 
     def _watch(self) -> None:
         """Starts again, on all parameters that are trainable or have been."""
         self._hooks.close()
         self._steps.clear()
-        present = set(self._model.parameters())
+        present = set(self._optimized_parameters())
         self._watched = {each: _form(each) for each in present if each.requires_grad or each in self._watched}
         self._trainable_sets: set[frozenset[int]] = set()
         self._forwards_before_last_backward = 0
         self._gradient: _WatchedGradient | None = None
-        self._stopwatch = Stopwatch(self._model, step_clock(device_of(self._model)), self._watched)
+        with self._as_autograd_sees_it():
+            self._stopwatch = Stopwatch(self._model, step_clock(device_of(self._model)), self._watched)
         self._now = self._stopwatch.clock.now
         self._update_start: Stamp = None
         """Where the work on the finished gradients began: unscaling, clipping, and then the optimizer."""
@@ -200,6 +226,8 @@ class Recorder:
         self._is_surveying = self._has_landmarks = False
         if self._ddp is not None:
             self._hooks.enter_context(without_ddps_work(self._ddp, self._stopwatch))
+        if self._fsdp is not None:
+            self._hooks.enter_context(self._fsdp.left_out(self._stopwatch, self._survey))
 
     def _stop_hiding(self, *_: object) -> None:
         """The loop uses DDP after all."""
@@ -207,12 +235,16 @@ class Recorder:
         self._hiding.close()
         self._watch()
 
-    def _follow_parameters(self) -> None:
+    def follow_parameters(self) -> None:
         """A trainer may move, cast, unfreeze or wrap the model inside the block."""
         if self._ddp is None and (ddp := running_ddp()) is not None:
             self._ddp = ddp
             self._stop_hiding()
-        trainable = [each for each in self._model.parameters() if each.requires_grad]
+        if self._fsdp is None and has_run_sharded(self._model):
+            self._fsdp = FsdpWork(self._model)
+            self._hook_model()
+            self._watch()
+        trainable = [each for each in self._optimized_parameters() if each.requires_grad]
         if not all(isinstance(each, nn.Parameter) for each in trainable):  # `torch.func.functional_call` is running
             return
         if any(self._watched.get(each) != _form(each) for each in trainable):
@@ -232,11 +264,13 @@ class Recorder:
         if not in_backward():  # which a checkpoint's recomputation is
             self._reached.clear()  # a backward that raised never reached its end
             if torch.is_grad_enabled():
-                self._follow_parameters()
+                self.follow_parameters()
                 self._start_looking(args, kwargs)
             else:  # hooks would turn off the fast path of PyTorch's transformer layers, which rounds differently
                 self._landmarks.close()
                 self._has_landmarks = False
+                if self._fsdp is not None:
+                    self._fsdp.begin_evaluation()
         self._forwards += 1
         self._forward_start = self._now()
 
@@ -273,6 +307,7 @@ class Recorder:
     def _on_output_gradient(self, number: int, start: Stamp, _gradient: torch.Tensor) -> None:
         if not self._reached:
             self._continues_step = self._gradient is not None and self._gradient.is_kept()
+            self._continues_step |= self._fsdp is not None and not self._fsdp.has_reduced and bool(self._steps)
             after_backward(self._after_backward)
             if self._is_surveying:
                 self._survey.begin_backward()
@@ -291,6 +326,8 @@ class Recorder:
             start = self._steps[-1].microbatches[-1].end
         self._forwards_before_last_backward = self._forwards
         microbatch = self._stopwatch.end_backward(start)
+        if self._fsdp is not None:
+            microbatch = self._fsdp.end_backward(microbatch)
         if self._is_surveying:
             self._survey.end_backward()
             self._surveying.close()
@@ -306,11 +343,15 @@ class Recorder:
     # Clipping and the optimizer
 
     def _begin_update(self, last_ready: nn.Parameter) -> None:
+        if self._fsdp is not None:
+            last_ready = self._fsdp.shard_of(last_ready)
+            self._stopwatch.communication.set_apart()  # the norm's all-reduce is the simulator's to add
         self._gradient = _WatchedGradient(last_ready)
         self._update_start = self._optimizer_start = self._now()  # an optimizer that took a closure goes on from here
 
     def _after_clipping(self, max_norm: float) -> None:
-        if self._gradient is not None and self._gradient.has_changed():  # it may have been another model's
+        # It may have been another model's. A DTensor does not show that it has changed.
+        if self._gradient is not None and (self._fsdp is not None or self._gradient.has_changed()):
             self._max_grad_norm = max_norm if max_norm < float("inf") else None
             self._end_clipping()
 
@@ -361,7 +402,7 @@ class _WatchedGradient:
         if gradient is None or self._seen is None or gradient is not self._seen[0]():
             return False
         # Clipping changes it in place as zeroing does, and only its values tell the two apart.
-        return not self.has_changed() or bool(gradient.any())
+        return not self.has_changed() or bool(getattr(gradient, "to_local", gradient.detach)().any())
 
 
 def _form(parameter: nn.Parameter) -> object:

@@ -6,11 +6,12 @@ stamp holds two moments, the device's and the host's, and a step is read once on
 
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import nn
@@ -68,6 +69,8 @@ class StampedMicrobatch:
     marks: list[tuple[int, Stamp]]
     """By their position in the survey."""
     calls: list[Call]
+    wrappers_work: Sequence[Any] = ()
+    """What FSDP2 did meanwhile, for a measured timeline."""
 
 
 @dataclass
@@ -147,6 +150,22 @@ class Stopwatch:
     def leave_out(self, start: Stamp, busy_s: float = 0.0) -> None:
         """The time since `start` was not the model's."""
         self._calls.append(Call(None, 0, None, start, self.clock.now(), busy_s))
+
+    @contextmanager
+    def leaving_out(self) -> Iterator[None]:
+        start, busy_before_s = self.clock.now(), thread_busy_s()
+        yield
+        self.leave_out(start, thread_busy_s() - busy_before_s)
+
+    @contextmanager
+    def taking_calls(self) -> Iterator[list[Call]]:
+        """The communication inside is not the model's, and is in the list afterwards."""
+        count, taken = len(self._calls), list[Call]()
+        try:
+            yield taken
+        finally:
+            taken += self._calls[count:]
+            del self._calls[count:]
 
     def begin_backward(self) -> None:
         self._busy_before_s = thread_busy_s()

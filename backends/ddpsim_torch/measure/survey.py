@@ -59,6 +59,8 @@ class Survey(WatchingMode):
         self._called_before_a_read: dict[nn.Module, None] = {}
         self._see = eager(self._see_operator)
         self._attached_s = self._forward_s = 0.0
+        self.is_paused = False
+        """Operators meanwhile are not the model's."""
         self.position = 0
         self.turn: int | None = None
         """Where backward starts."""
@@ -156,7 +158,7 @@ class Survey(WatchingMode):
         return {module: self.forward_spans[module][0] for module in chosen}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._see(func, args, kwargs or {})
+        return func(*args, **kwargs or {}) if self.is_paused else self._see(func, args, kwargs or {})
 
     def _see_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
         position, reads_a_weight = self._advance(), False

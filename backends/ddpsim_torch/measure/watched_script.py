@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.data.workload import Workload
@@ -45,6 +46,8 @@ class WatchedScript(Script):
         self._guard = script_family.guard
         self._result = Path(self.family.folder, f"{os.environ['RANK']}.json")
         self._recording = ExitStack()
+        self._ddp: DistributedDataParallel | None = None
+        self._keywords: dict[str, Any] = {}
         self._updates: list[int] = []
         """For each iteration, how many of the model's optimizers have stepped."""
         self._recorded = self._bypassed_steps = 0
@@ -107,6 +110,11 @@ class WatchedScript(Script):
         self._recorder = Recorder(ddp, self._after_step)
         self._recording.enter_context(self._recorder.attached())
 
+    def take_sharded(self, root: nn.Module) -> None:
+        self._recorder = Recorder(root, self._after_step)
+        self._recording.enter_context(self._recorder.attached())
+        self._recorder.follow_parameters()  # which refuses here, and not inside the script's forward
+
     def refuse(self, message: str) -> NoReturn:
         script_family.stop(self.family, message)
 
@@ -121,13 +129,14 @@ class WatchedScript(Script):
             f"{self.name} registers the comm hook {getattr(hook, '__name__', type(hook).__name__)}, and the plan and "
             "its validation assume DDP's plain all-reduce. If the hook compresses, plan with --compression.",
         )
+        assert self._ddp is not None
         DistributedDataParallel.register_comm_hook(self._ddp, state, hook)
 
     def _after_step(self, recorded: int) -> None:
         if self._signal is not None:
             self._guard.exit(128 + self._signal, and_threads=True)
         had_backward, self._recorded = recorded != self._recorded, recorded
-        if called_since_asked(self._ddp):
+        if had_backward if self._ddp is None else called_since_asked(self._ddp):
             self._updates.append(0)
             self._bypassed_steps = 0
         elif had_backward or not self._updates:
@@ -146,11 +155,14 @@ class WatchedScript(Script):
         except InputError as error:
             self.refuse(f"{self.name}: {error}")
         workload.save(self._result)
+        if timeline := self._recorder.timeline():
+            timeline.save_trace(self._result.with_suffix(".trace"))
         self._guard.exit(0)
 
     def _agreed_workload(self) -> Workload:
         own = self._recorder.workload()
-        with on_device_of(self._ddp):
+        assert self.model is not None
+        with on_device_of(self.model):
             slowest = slowest_of(own)
             dist.barrier()  # a rank that left now could cut off another's last receive
         keywords = slowest.ddp_kwargs | self._keywords

@@ -31,7 +31,7 @@ _WHOLE_SHARE = 0.8
 _ENOUGH_SERIALS = 20
 _KERNEL_ROLES = (Role.KERNEL, Role.COLLECTIVE_KERNEL)
 _BOTH_ACTIVITIES = "record with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]"
-_NOT_SHARDED = "ddpsim plans DistributedDataParallel, so trace the model under DDP or on one device"
+_NOT_SHARDED = "for a script under FSDP2 use `ddpsim tune -- train.py`, or else trace the model on one device"
 
 
 @dataclass(frozen=True, kw_only=True)

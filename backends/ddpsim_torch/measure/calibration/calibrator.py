@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ from ddpsim_torch.launch.messages import Device
 from ddpsim_torch.measure.calibration.overheads import measure_ddp_costs
 from ddpsim_torch.measure.calibration.probe import Start, probe_for
 from ddpsim_torch.measure.calibration.sweep import FULL, LIGHT, Effort, Sweep
+from ddpsim_torch.measure.calibration.unit_costs import measure_unit_costs
 
 DEFAULT_BUDGET_S = 22.0
 MAX_PASSES = 9
@@ -86,6 +88,10 @@ def _measured(
     go_on()
     with torch.enable_grad():
         ddp_costs = measure_ddp_costs(clock_for(device), group)
+        if go_on():
+            before_s = time.perf_counter()
+            ddp_costs = replace(ddp_costs, units=measure_unit_costs(device, group, ddp_costs.copy_in))
+            start_s += time.perf_counter() - before_s  # mostly imports, which are not to shorten the sweeps
     stock, own = (
         {kind: Sweep(start, effort, probe, device, group) for kind, (start, effort) in collectives.items()}
         for collectives in (_backend_collectives(group, backend), _own_collectives(group, device))

@@ -40,6 +40,7 @@ def measure_ddp_costs(clock: Clock, group: dist.ProcessGroup | None) -> DdpCosts
     return DdpCosts(
         copy_in=Curve(points=tuple(zip(_COPY_SIZES_BYTES, copy_in, strict=True))),
         copy_back=Curve(points=tuple(zip(_COPY_SIZES_BYTES, copy_back, strict=True))),
+        units=None,  # the calibrator measures those if it has the time
         **{name: max(seconds, 0.0) for name, seconds in zip(host, host_s, strict=True)},
     )
 

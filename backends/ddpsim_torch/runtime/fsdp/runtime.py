@@ -51,6 +51,11 @@ class FsdpRuntime(Runtime[FsdpSettings]):
     def check(self, optimizer: optim.Optimizer) -> object:
         model, settings, local = self.model, self.settings, self._local_parameters()
         check_ranks(settings, self.group.size())
+        if not settings.reduce_every_microbatch:
+            raise InputError(
+                "the plan is for a script that calls set_requires_gradient_sync itself, and prepare reduces every "
+                "microbatch; use ddpsim run, or pass reduce_every_microbatch=True"
+            )
         self._found = optimizers_of(model, optimizer)
         for each in self._found:
             shapes = check_shardable(model, each)
@@ -166,7 +171,7 @@ class FsdpRuntime(Runtime[FsdpSettings]):
             reshards = settings.reshard_after_forward
             shard(members, reshard_after_forward=unit.reshard_after_forward if reshards is None else reshards)
             units.append(cast(FSDPModule, members[0]))
-        shard(model)
+        shard(model, reshard_after_forward=settings.reshard_root or None)
         for index, sharded in enumerate(units):
             if settings.forward_prefetch:
                 sharded.set_modules_to_forward_prefetch(units[index + 1 :][: settings.forward_prefetch])
