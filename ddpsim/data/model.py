@@ -89,6 +89,8 @@ class OptimizerState:
     """It updates each element on its own, so that a tensor can be cut into shards."""
     loops: bool = False
     """It calls many operators for each tensor, as Adam does without `foreach` or `fused`."""
+    shardable: bool = True
+    """It is known to update each tensor from that tensor alone, so that the ranks can share its work."""
 
     def __post_init__(self) -> None:
         check_count("the optimizer's state_bytes", self.state_bytes, high=MAX_BYTES)

@@ -46,6 +46,10 @@ USED_FLAG_BYTES = 4
 """For each parameter, in the map by which the ranks agree on those that any of them used."""
 _CUBLAS_WORKSPACE_BYTES = 2 * (8 * 2**20 + 2**17)
 """PyTorch's default for each of the threads that run forward and backward. It is allocated as a tensor is."""
+_HALVED_ACTIVATIONS = (
+    "The workload was recorded in float32. With 16-bit weights its activations are taken to halve, which a loss or "
+    "norm that stays in float32 does not, and its passes to take as long as before."
+)
 _ANY_NUMBER = 2**30
 
 
@@ -133,12 +137,15 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
     def timeline(self, execution: Execution, name: str) -> Timeline:
         drawn, workload, cluster = draw(execution, name), self.workload, self.cluster
         sent_bytes = [bucket.sent_bytes or bucket.size_bytes for bucket in drawn.buckets]
+        assumed = assumptions(workload, self.collective_prices(), self.host)
+        if self.settings.keywords.get("param_dtype") in ("bfloat16", "float16") and self._computes_in_float32:
+            assumed += (_HALVED_ACTIVATIONS,)
         return replace(
             drawn,
             strategy=self.settings.strategy,
             step_range_s=self.prices.step_range_s(drawn.step_s, drawn.communication_s, drawn.exposed_s),
             notes=(*caveats(workload, cluster, self.settings.deterministic, sent_bytes), *self.notes()),
-            assumptions=assumptions(workload, self.collective_prices(), self.host),
+            assumptions=assumed,
         )
 
     def varied(self, *, cluster: Cluster | None = None, settings: Any = None, **options: Any) -> Self:
@@ -261,11 +268,13 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
             step.hold_meanwhile("scratch", size_bytes, reduction)
 
     def activations(self, part: Pass, param_dtype: str | None) -> list[Change]:
-        """Weights that are held in 16 bits leave autocast nothing to copy."""
+        """Weights that are held in 16 bits leave autocast nothing to copy, and halve a float32 model's activations."""
         known = self.workload.activations
-        if known and known.forward and param_dtype in ("bfloat16", "float16"):
-            return part.activations(1 - known.cast_bytes / max(known.forward[-1][1], known.cast_bytes, 1))
-        return part.activations()
+        if not (known and known.forward and param_dtype in ("bfloat16", "float16")):
+            return part.activations()
+        if self._computes_in_float32:
+            return part.activations(0.5)
+        return part.activations(1 - known.cast_bytes / max(known.forward[-1][1], known.cast_bytes, 1))
 
     def cast_sizes(self, dtype: str | None) -> Floats:
         """Each gradient's bytes in this dtype, or with None, in its own."""
@@ -328,6 +337,14 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
                 return backward.reached_s(times.issue_start_s - free_s)
             free_s = free_s if task.kind == "gather" else max(free_s, times.end_s)
         raise AssertionError("every step has a backward")
+
+    @cached_property
+    def _computes_in_float32(self) -> bool:
+        """Whether the workload was recorded with float32 weights and no autocast."""
+        workload = self.workload
+        dtypes = {each.dtype for each in workload.gradients} | {each.dtype for each in workload.frozen}
+        has_autocast = workload.activations is not None and workload.activations.cast_bytes > 0
+        return dtypes == {"float32"} and not has_autocast and workload.param_dtype is None
 
     @cached_property
     def _narrow_share(self) -> float:

@@ -220,10 +220,14 @@ class Fsdp(Strategy[FsdpSettings, None]):
         self._backward = self.make_pass(
             "backward", cuts_s=[s for u in self._backward_units for s in u.backward_s or ()]
         )
+        self._broadcasts = [] if settings.broadcast_buffers is False else self.buffer_broadcasts()
         self._weight_bytes = sum(unit.weight_bytes for unit in (self._root, *units))
 
     def schedule(self, layout: None, *, described: bool = False) -> Schedule:
         step, workload = self.builder(described), self.workload
+
+        for broadcast in self._broadcasts:
+            step.exchange(broadcast)
 
         # 1. Every microbatch gathers, and by default reduces.
         if workload.accumulation_steps > 1:

@@ -30,7 +30,7 @@ from ddpsim.data.settings import BucketSettings, FloatType, spelled_keywords
 from ddpsim.data.workload import DTYPE_BYTES, Workload, cast_ratio
 from ddpsim.errors import InputError
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
-from ddpsim.strategies.base import NORM_BYTES, USED_FLAG_BYTES, Aim, Keywords
+from ddpsim.strategies.base import USED_FLAG_BYTES, Aim, Keywords
 from ddpsim.strategies.buckets import BucketStrategy
 from ddpsim.strategies.link_queue import LinkQueue, earliest_finish_s
 from ddpsim.strategies.passes import Change
@@ -83,7 +83,7 @@ class Sharded(BucketStrategy[ShardedSettings]):
     settings_type = ShardedSettings
     title = "the sharded step"
     summary = "reduce-scatter in backward, all-gather under the next forward"
-    script_changes = "prepare replaces DDP; clip with ddpsim.clip_grad_norm_, and save ddpsim.full_state"
+    script_changes = "prepare replaces DDP, and the loop stays as it is"
     reduction = "reduce_scatter"
     large_buckets = "Large ones start too late for backward to hide them, and keep the next forward waiting."
     frees_buckets = True
@@ -93,6 +93,11 @@ class Sharded(BucketStrategy[ShardedSettings]):
             raise InputError(
                 f"the workload {workload.name!r} does not say when forward first needs each parameter (needed_s), "
                 "which the sharded step is planned by; profile or estimate the model again with this ddpsim"
+            )
+        if workload.optimizer and not workload.optimizer.shardable:
+            raise InputError(
+                f"{workload.optimizer.name} is not known to update each tensor on its own, so every rank would keep "
+                "all of its state; use one of torch.optim's own optimizers, or another strategy"
             )
         super().__init__(workload, cluster, settings, **options)
         if settings.cap_kwargs:
@@ -121,11 +126,9 @@ class Sharded(BucketStrategy[ShardedSettings]):
         self._share = max(1 / cluster.world_size, largest_share)
         self._master_bytes = self._share * float(self.sizes[self._weight_sizes != self.sizes].sum())
 
-        flags_bytes = USED_FLAG_BYTES * len(workload.gradients)
-        self._bookkeeping = [self.small_collective("used-parameter map", flags_bytes)]
+        self._bookkeeping = [self.small_collective("gradient norms", USED_FLAG_BYTES * len(workload.gradients))]
         if settings.broadcast_buffers is not False:
             self._bookkeeping += self.buffer_broadcasts()
-        self._norm = self.small_collective("gradient norm", NORM_BYTES)
         self._bookkeeping_s = self.clocks(0.0, costs.launch_s + costs.buffers_s)
 
     def schedule(self, layout: Layout, *, described: bool = False) -> Schedule:
@@ -153,8 +156,6 @@ class Sharded(BucketStrategy[ShardedSettings]):
         if not self.settings.overlap_gathers:
             step.wait(*gathers)
             step.compute("copy", 0.0)
-        shards_bytes = np.round(self._share * sizes).tolist() if step.counts_memory else []
-        step.free("gradients", sum(shards_bytes))
         step.end_of("optimizer")
 
         # 2. Forward waits for each bucket where it first needs one of its weights.
@@ -166,39 +167,47 @@ class Sharded(BucketStrategy[ShardedSettings]):
         step.end_of("forward")
 
         # 3. Under accumulation that was the first microbatch's forward. Only the last one's backward communicates.
+        held = weights
         if self.workload.accumulation_steps > 1:
-            step.allocate("gradients", weights.sum(), share=1.0)
+            if self.settings.reduce_dtype and step.counts_memory:  # the microbatches add up in that dtype
+                held = edges.sums(self.order.running(self.cast_sizes(self.settings.reduce_dtype)))
+            step.allocate("gradients", held.sum(), share=1.0)
         rounds = self.earlier_microbatches(step)
 
         # 4. When a bucket's gradients are ready, they are packed into one buffer, which is reduce-scattered.
         step.begin(self._backward, self._backward_memory)
         packs_s, points = edges.sums(self._running_copies_s), self._full_points[edges.stops - 1]
         before = step.launch_at(points, reductions, launches_s + packs_s * (not self._packs_late))
+        shards_bytes = np.round(self._share * sizes).tolist() if step.counts_memory else []
         for k, (computation, reduction, pack_s) in enumerate(zip(before, reductions, packs_s.tolist(), strict=True)):
             if self._packs_late:
                 reduction.idle_s += pack_s
                 reduction.busy_s += pack_s
                 reduction.lost_s += pack_s
             if step.counts_memory:
+                if k == 1:  # by now the ranks know that nobody holds the last step's gradients
+                    step.free("gradients", sum(shards_bytes), task=computation)
+                step.allocate("gradients", shards_bytes[k], share=1.0, task=computation)
                 packer, share = (reduction, 0.0) if self._packs_late else (computation, 1.0)
                 step.allocate("buckets", reduction.sent_bytes, share=share, task=packer)
-                step.free("gradients", weights[k], share=share, task=packer)
+                step.free("gradients", held[k], share=share, task=packer)
                 self.hold_scratch(step, reduction)
-                step.allocate("gradients", shards_bytes[k], share=1.0, task=reduction)
                 step.free("buckets", reduction.sent_bytes, task=reduction)
         step.finish(self._backward)
 
-        # 5. The ranks agree on which parameters were used, and take rank 0's buffers, beside the last reductions.
+        # 5. The ranks share each gradient's norm and whether it was used, and take rank 0's buffers.
         step.compute("copy", *self._bookkeeping_s, "bookkeeping")
         step.tasks += map(self.past_lanes, self._bookkeeping)
         step.wait(*rounds, *reductions, *self._bookkeeping)
         step.end_of("backward")
 
-        # 6. Clipping takes one more small all-reduce.
+        # 6. Each rank clips its shard, by norms that it knows already.
         if self.workload.clips:
-            self.clip_shard(step, self._share, self._norm)
+            step.compute("clip", *self.update_s("clip", self._share))
         else:
             step.compute("copy", 0.0)
+        if len(reductions) == 1:
+            step.free("gradients", sum(shards_bytes), share=0.0)
         resident = self._resident_bytes(float(sent.max())) if step.counts_memory else {}
         resident["gradients"] = round(sum(shards_bytes))
         return step.schedule(self.reduce_scatter.contention.compute_lost_share, resident)

@@ -44,8 +44,8 @@ def test_sixteen_bit_weights_halve_what_the_sharded_step_sends_and_add_a_master_
     assert halved.step_s == pytest.approx((4 * 0.0015 + 0.001) + (0.008 + 0.0015), rel=1e-5)
     assert exact_sums.step_s == pytest.approx((4 * 0.0015 + 0.001) + (0.002 + 4 * 0.003), rel=1e-5)
     assert step(reduce_dtype="bfloat16").step_s == step(compression="bf16").step_s
-    # Half the weights; shards of the masters, the state and three gradients; then a gradient and its bucket.
-    assert halved.peak_memory_bytes == (2 + 1 + 2 + 0.75 + 0.5 + 0.5) * MB
+    # Half the weights; shards of masters, the state and the last gradients; then a gradient, its bucket and shard.
+    assert halved.peak_memory_bytes == (2 + 1 + 2 + 1 + 0.5 + 0.5 + 0.25) * MB
     with pytest.raises(ddpsim.InputError, match="give one of them"):
         step(compression="bf16", reduce_dtype="float32")
 
@@ -72,6 +72,19 @@ def test_deterministic_sums_of_16_bit_gradients_cross_nodes_as_float32(strategy,
     assert busy_s(narrow, 2, False) == pytest.approx(busy_s(BLOCKS, 2, False))
     assert busy_s(narrow, 4) == pytest.approx(busy_s(BLOCKS, 4))
     assert max(size for _, size in step(narrow, 2).memory["scratch"]) >= 3 * MB
+
+
+def test_the_sharded_step_is_left_out_for_an_optimizer_that_it_does_not_know():
+    class Own(torch.optim.SGD):
+        pass
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    workload = ddpsim.profile(
+        model, lambda module: module(torch.ones(4)).sum(), optimizer=Own(model.parameters()), steps=1
+    )
+    advice = ddpsim.advise(workload, FAST)
+    assert [option.strategy for option in advice.options] == ["ddp", "fsdp"]
+    assert "Own is not known to update each tensor on its own" in advice.notes[0]
 
 
 def test_a_workload_of_16_bit_weights_sets_param_dtype_and_refuses_ddp():
@@ -168,8 +181,8 @@ def test_peak_memory_counts_each_strategys_share():
     assert peak_mb() == 4 + 8 + 4 + 5
     assert peak_mb(blocks_workload()) == 4 + 8 + 4 + 4
     assert peak_mb(blocks_workload(), gradient_as_bucket_view=True) == 4 + 8 + 4 + 1
-    # Weights, a shard of the state, and three gradients' shards; then the last gradient and its bucket.
-    assert peak_mb(blocks_workload(), strategy="sharded", **PER_TENSOR) == 4 + 2 + 0.75 + 2
+    # Weights, and shards of the state and the last gradients; then one gradient, its bucket and its shard.
+    assert peak_mb(blocks_workload(), strategy="sharded", **PER_TENSOR) == 4 + 2 + 1 + 2.25
     assert peak_mb(blocks_workload(32), strategy="fsdp") < peak_mb(
         blocks_workload(32), strategy="sharded", **PER_TENSOR
     )

@@ -17,6 +17,7 @@ from ddpsim_torch.base.torch_internals import is_view, own_buffers, tree_leaves
 
 Restore = Callable[[], None]
 MAX_HOST_COPY_BYTES = 256 * MIB
+_WHOLE_TENSORS = tuple(getattr(optim, name) for name in ("Adafactor", "Muon") if hasattr(optim, name))
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Rprop, optim.Adagrad, optim.Adadelta, optim.ASGD),
@@ -79,6 +80,13 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
 
 def optimized_tensors(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def is_shardable(optimizer: optim.Optimizer) -> bool:
+    """Whether it is known to update each tensor from that tensor alone. A subclass may do anything."""
+    is_replayed = hasattr(optimizer, "ddpsim_elementwise")
+    is_known = is_elementwise(optimizer) or type(optimizer) in _WHOLE_TENSORS or is_replayed
+    return is_known and not any(group.get("differentiable") for group in optimizer.param_groups)
 
 
 def clear_gradients(parameters: Iterable[torch.Tensor]) -> None:

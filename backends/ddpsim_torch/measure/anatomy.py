@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ddpsim.data.model import Activations, FrozenWeight, Levels, OptimizerState, Submodule
 from ddpsim_torch.base.parameters import dtype_name
 from ddpsim_torch.base.torch_internals import tree_leaves
-from ddpsim_torch.base.training_state import is_elementwise, optimized_tensors
+from ddpsim_torch.base.training_state import is_elementwise, is_shardable, optimized_tensors
 from ddpsim_torch.measure.survey import Allocation, Survey, listed_modules
 
 MAX_STRETCHES = 64
@@ -163,6 +163,7 @@ def optimizer_state(optimizers: Sequence[Optimizer], survey: Survey | None) -> O
         temporary_bytes=temporary_bytes,
         elementwise=all(map(is_elementwise, optimizers)),
         loops=any(map(_loops, optimizers)),
+        shardable=all(map(is_shardable, optimizers)),
     )
 
 

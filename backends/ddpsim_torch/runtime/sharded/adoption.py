@@ -23,10 +23,9 @@ from ddpsim_torch.base.parameters import ddp_parameters
 from ddpsim_torch.base.sharding_internals import reduces_in_its_own_way
 from ddpsim_torch.base.signals import signals_deferred
 from ddpsim_torch.base.torch_internals import in_backward
-from ddpsim_torch.base.training_state import optimized_tensors
+from ddpsim_torch.base.training_state import is_shardable, optimized_tensors
 from ddpsim_torch.comm import peers
 from ddpsim_torch.comm.executors import executor_for
-from ddpsim_torch.runtime.sharded.optimizer import is_shardable
 from ddpsim_torch.runtime.sharded.proxies import described, digest
 from ddpsim_torch.runtime.sharded.runtime import bucket_groups, check_model
 from ddpsim_torch.runtime.sharded.step import ShardedStep, live_steps

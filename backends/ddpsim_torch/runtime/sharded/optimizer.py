@@ -23,15 +23,6 @@ from ddpsim_torch.runtime.sharded.ownership import Piece, ShardedBucket
 from ddpsim_torch.runtime.sharded.proxies import ShardedTensor, described
 from ddpsim_torch.runtime.sharded.state import OptimizerState
 
-_WHOLE_TENSORS = tuple(getattr(optim, name) for name in ("Adafactor", "Muon") if hasattr(optim, name))
-
-
-def is_shardable(optimizer: optim.Optimizer) -> bool:
-    """Whether it is known to update each tensor from that tensor alone. A subclass may do anything."""
-    is_replayed = hasattr(optimizer, "ddpsim_elementwise")
-    is_known = is_elementwise(optimizer) or type(optimizer) in _WHOLE_TENSORS or is_replayed
-    return is_known and not any(group.get("differentiable") for group in optimizer.param_groups)
-
 
 def redirected(
     optimizer: optim.Optimizer, args: Sequence[Any], kwargs: State, update: Callable[[], list[State]]

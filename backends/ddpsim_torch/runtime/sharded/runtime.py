@@ -16,14 +16,14 @@ from ddpsim_torch.base.live_ddp import is_under_sharded_step
 from ddpsim_torch.base.parameters import ddp_parameters, gradients_of
 from ddpsim_torch.base.sharding_internals import DdpWithoutReducer
 from ddpsim_torch.base.torch_internals import names_ignored_by_ddp
-from ddpsim_torch.base.training_state import optimized_tensors
+from ddpsim_torch.base.training_state import is_shardable, optimized_tensors
 from ddpsim_torch.runtime.base import Layout, LayoutVerdict, ObservedStep, Runtime
 from ddpsim_torch.runtime.checkpoints import State
 from ddpsim_torch.runtime.graph_cuts import cut_graphs_for
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout
 from ddpsim_torch.runtime.norms import exact_norm, scale
 from ddpsim_torch.runtime.replicas import check_shardable
-from ddpsim_torch.runtime.sharded.optimizer import is_shardable, own_gradient
+from ddpsim_torch.runtime.sharded.optimizer import own_gradient
 from ddpsim_torch.runtime.sharded.ownership import aliases
 from ddpsim_torch.runtime.sharded.proxies import ShardedTensor
 from ddpsim_torch.runtime.sharded.step import Group, ShardedStep, live_steps

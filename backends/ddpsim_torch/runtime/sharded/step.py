@@ -29,7 +29,7 @@ from ddpsim_torch.base.live_ddp import sharded_parameters
 from ddpsim_torch.base.module_hooks import eager
 from ddpsim_torch.base.sharding_internals import ReducerStandIn, rebuild_reducer, sum_of_versions
 from ddpsim_torch.base.signals import signals_deferred
-from ddpsim_torch.base.training_state import is_elementwise, optimized_tensors
+from ddpsim_torch.base.training_state import is_elementwise, is_shardable, optimized_tensors
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.peers import peers_of
 from ddpsim_torch.runtime.checkpoints import State
@@ -37,7 +37,7 @@ from ddpsim_torch.runtime.replicas import wait
 from ddpsim_torch.runtime.sharded.gradients import ShardedGradient
 from ddpsim_torch.runtime.sharded.masters import Masters
 from ddpsim_torch.runtime.sharded.meetings import Meetings
-from ddpsim_torch.runtime.sharded.optimizer import ShardedOptimizer, is_shardable, redirected
+from ddpsim_torch.runtime.sharded.optimizer import ShardedOptimizer, redirected
 from ddpsim_torch.runtime.sharded.ownership import ShardedBucket, real_vector, sharded_buckets
 from ddpsim_torch.runtime.sharded.proxies import described, digest, intercept_assignments
 from ddpsim_torch.runtime.sharded.reduction import Reduction
