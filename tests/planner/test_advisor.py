@@ -100,7 +100,7 @@ def test_the_best_must_fit_and_the_verdict_says_what_does_not(gpt2):
     assert advice.best in [option.plan for option in advice.options[1:]]
     assert "DDP does not fit" in advice.verdict
     assert not any('"ddp"' in lever.change for lever in advice.levers)
-    assert "Activations" in str(advice)
+    assert "Activations" in advice._repr_html_()
 
     throughput, memory = (each for each in figures.strategy_curves(advice, [8]).data if each.name == "ddp")
     assert throughput.y == pytest.approx([ddp.tokens_per_s / 8])
