@@ -86,7 +86,7 @@ class Sharded(BucketStrategy[ShardedSettings]):
     script_changes = "prepare replaces DDP, and the loop stays as it is"
     reduction = "reduce_scatter"
     large_buckets = "Large ones start too late for backward to hide them, and keep the next forward waiting."
-    frees_buckets = True
+    frees_buckets = adopts_ddp = True
 
     def __init__(self, workload: Workload, cluster: Cluster, settings: ShardedSettings, **options: Any) -> None:
         if all(gradient.needed_s is None for gradient in workload.gradients):

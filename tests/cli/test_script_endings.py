@@ -19,15 +19,16 @@ EARLIER = b"\x80 an earlier checkpoint"
 slow = pytest.mark.slow
 
 
-@pytest.fixture(params=["ddp"])
+@pytest.fixture(params=[pytest.param("ddp", marks=slow), "sharded"])
 def run(request, tmp_path):
     """The words that start `run`."""
     gradients = [{"name": f"{3 - i}.weight", "size_bytes": 4 * 64 * 64, "ready_s": 0.01 * (i + 1)} for i in range(4)]
+    gradients = [each | {"needed_s": 0.005 * (3 - i)} for i, each in enumerate(gradients)]
     fields = {"format": "ddpsim.workload", "version": 1, "forward_s": 0.02, "backward_s": 0.04, "gradients": gradients}
     (tmp_path / "workload.json").write_text(json.dumps(fields))
     workload, cluster = ddpsim.Workload.load(tmp_path / "workload.json"), ddpsim.Cluster.preset("ethernet-1g")
     ddpsim.plan(workload, cluster.resized(2), strategy=request.param).save(tmp_path / "plan.json")
-    return ["run", "plan.json"]
+    return ["run", "plan.json", "-o", "run.json"]
 
 
 @contextmanager
@@ -92,6 +93,9 @@ def test_run_lets_the_script_save_on_a_signal_even_if_it_comes_twice(number, way
         process.send_signal(number)
     assert process.returncode == 128 + number
     assert is_whole(tmp_path / "checkpoint.pt")
+    assert (
+        json.loads((tmp_path / "run.json").read_text())["strategy"] == ddpsim.Plan.load(tmp_path / "plan.json").strategy
+    )
 
 
 @slow

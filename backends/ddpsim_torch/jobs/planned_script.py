@@ -10,8 +10,10 @@ import shutil
 import statistics
 import sys
 import time
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -22,20 +24,28 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import without_caps
+from ddpsim.data.settings import BASELINE, BucketSettings, without_caps
 from ddpsim.errors import InputError, printable
 from ddpsim.formats.files import write_text
+from ddpsim.planner.verdicts import title_of
+from ddpsim.strategies import STRATEGIES
 from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.units import format_seconds
+from ddpsim_torch.base.compilation import named_as_in
+from ddpsim_torch.base.devices import on_device_of
 from ddpsim_torch.base.groups import group_in, placement_in
 from ddpsim_torch.base.module_hooks import eager
+from ddpsim_torch.base.parameters import gradients_of
 from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.jobs.scripts import STEPS_WITHOUT_DDP, Construct, Script, called_since_asked
 from ddpsim_torch.launch.file_guard import exit_without_unwinding
 from ddpsim_torch.launch.output import divert_warnings
 from ddpsim_torch.launch.script_family import REFUSED, is_rank
+from ddpsim_torch.runtime.base import agreed
 from ddpsim_torch.runtime.ddp.runtime import wrap_by
 from ddpsim_torch.runtime.fsdp.live import AppliedPlan
+from ddpsim_torch.runtime.graph_cuts import cut_graphs_for
+from ddpsim_torch.runtime.registry import Adoption
 
 _WARM_UP_STEPS = 2
 """DDP builds its final buckets in the second step."""
@@ -52,9 +62,13 @@ class PlannedScript(Script):
         super().__init__(words)
         self._plan, self._output = plan, output
         self._reports = os.environ["RANK"] == "0"
-        self._ddp: DistributedDataParallel | None = None
-        self._is_sharded = False
-        self._optimizer: Optimizer | None = None
+        self._wrapper: Callable[[], nn.Module | None] = lambda: None
+        """The script's DDP, or its root under `fully_shard`."""
+        self._optimizer: Callable[[], Optimizer | None] = lambda: None
+        self._adoption: Adoption | None = None
+        self._strategy = BASELINE
+        """The one in force at the last step."""
+        self._has_failed = False
         self._steps = self._bypassed_steps = 0
         self._step_ends_s: deque[float] = deque(maxlen=_KEPT_STEPS + 1)
         self._notes: list[str] = []
@@ -67,6 +81,9 @@ class PlannedScript(Script):
             super().run()
         except InputError as error:
             self.refuse(f"{self.name}: {error}")
+        except BaseException:
+            self._has_failed = True
+            raise
 
     def _note(self, line: str) -> None:
         if line not in self._notes:
@@ -74,25 +91,32 @@ class PlannedScript(Script):
             if self._reports:
                 print(f"warning: {printable(line)}", file=sys.stderr)
 
-    def build(self, ddp: DistributedDataParallel, keywords: dict[str, Any], construct: Construct) -> None:
-        plan, settings = self._plan, self._plan.settings
-        assert self.model is not None
-        if not isinstance(settings, DdpSettings):
+    def build(
+        self, ddp: DistributedDataParallel, model: nn.Module, keywords: dict[str, Any], construct: Construct
+    ) -> None:
+        plan, settings, group = self._plan, self._plan.settings, group_in(placement_in(keywords))
+        if isinstance(settings, DdpSettings):
+            wrap_by(construct, model, plan, without_caps(keywords))
+            if settings.needs_hook(plan.workload):
+                vars(ddp)["register_comm_hook"] = self._refuse_comm_hook
+        elif not (STRATEGIES[plan.strategy].adopts_ddp and isinstance(settings, BucketSettings)):
             raise InputError(
                 "it builds DistributedDataParallel, and this plan is for a script that uses fully_shard; tune this "
                 "script, or replace DDP with ddpsim.prepare(model, optimizer, plan)"
             )
-        wrap_by(construct, self.model, plan, without_caps(keywords))
-        if settings.needs_hook(plan.workload):
-            vars(ddp)["register_comm_hook"] = self._refuse_comm_hook
-        self._ddp = ddp
+        else:
+            with on_device_of(model):
+                plan = agreed(partial(_fitted, plan, model), "run", group)
+            cut_graphs_for(construct(keywords), plan, settings)
+            self._adoption = Adoption(ddp, plan, self._note)
+        self._wrapper, self._optimizer = weakref.ref(ddp), lambda: None
         called_since_asked(ddp)
-        world_size = dist.get_world_size(group_in(placement_in(keywords)))
+        world_size = dist.get_world_size(group)
         if world_size != plan.cluster.world_size:
             self._note(f"the plan was made for {plan.cluster.world_size} ranks, and {self.name} runs on {world_size}")
 
     def take_sharded(self, root: nn.Module) -> None:
-        self._is_sharded = True
+        self._wrapper, self._strategy = weakref.ref(root), "fsdp"
         try:
             AppliedPlan(root, self._plan)
         except InputError as error:
@@ -116,25 +140,24 @@ class PlannedScript(Script):
         shutil.rmtree(self.family.folder, ignore_errors=True)
         if self._reports:
             self._report()
+        if self._adoption is not None and self._has_failed:  # otherwise it finishes by itself, after every exit handler
+            self._adoption.finish(failed=True)
 
     def _report(self) -> None:
         steps_s = [end - start for start, end in pairwise(self._step_ends_s)]
         step_s, predicted_s = statistics.median(steps_s) if steps_s else None, self._plan.step_s
         predicted = f"The plan predicted {format_seconds(predicted_s)}"
+        if self._strategy != self._plan.strategy:
+            predicted += f" for {title_of(self._plan.strategy)}"
         if step_s:
-            line = f"Measured step: {format_seconds(step_s)}, the median of {len(steps_s)}, with data loading and "
-            line += f"logging. {predicted} ({predicted_s / step_s - 1:+.1%})."
+            line = f"Measured step: {format_seconds(step_s)} with {title_of(self._strategy)}, the median of "
+            line += f"{len(steps_s)}. {predicted} ({predicted_s / step_s - 1:+.1%})."
         else:
             line = f"{self.name} took {self._steps} optimizer step(s), too few to measure one. {predicted}."
         if self._steps:
             print(printable(line), file=sys.stderr)
         if self._output:
-            result = {
-                "strategy": "fsdp" if self._is_sharded else "ddp",
-                "steps": self._steps,
-                "step_s": step_s,
-                "predicted_s": predicted_s,
-            }
+            result = {"strategy": self._strategy, "steps": self._steps, "step_s": step_s, "predicted_s": predicted_s}
             try:
                 write_text(self._output, json.dumps(result | {"notes": self._notes}, indent=1) + "\n")
             except InputError as error:
@@ -142,19 +165,22 @@ class PlannedScript(Script):
 
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         """Steps are timed from one update to the next. On a GPU the host keeps that pace too, so nothing is awaited."""
-        if self._optimizer is None and self._is_sharded:
-            self._optimizer = optimizer
-        elif self._optimizer is None and self._ddp is not None:
-            trains_model = set(self._ddp.parameters()) & set(optimized_tensors(optimizer))
-            self._optimizer = optimizer if trains_model else None
-        if optimizer is self._optimizer:
-            self._steps += 1
-            if self._ddp is not None:
-                self._bypassed_steps = 0 if called_since_asked(self._ddp) else self._bypassed_steps + 1
-            if self._bypassed_steps == STEPS_WITHOUT_DDP:
-                self._note(self.unwrapped_message)
-            if self._steps >= _WARM_UP_STEPS:
-                self._step_ends_s.append(time.perf_counter())
+        if (wrapper := self._wrapper()) is None:
+            return
+        ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
+        if self._optimizer() is None and (ddp is None or set(ddp.parameters()) & set(optimized_tensors(optimizer))):
+            self._optimizer = weakref.ref(optimizer)
+        if optimizer is not self._optimizer():
+            return
+        self._steps += 1
+        self._bypassed_steps = 0 if ddp is None or called_since_asked(ddp) else self._bypassed_steps + 1
+        if self._bypassed_steps == STEPS_WITHOUT_DDP:
+            self._note(self.unwrapped_message)
+        if self._adoption is not None and self._adoption.strategy != self._strategy:
+            self._strategy = self._adoption.strategy
+            self._step_ends_s.clear()  # the earlier steps were another strategy's
+        if self._steps >= _WARM_UP_STEPS:
+            self._step_ends_s.append(time.perf_counter())
 
     def _refuse_comm_hook(self, *_: object, **__: object) -> NoReturn:
         mode = "deterministic mode" if self._plan.deterministic else "the plan's compression or fine-grained buckets"
@@ -162,3 +188,10 @@ class PlannedScript(Script):
             f"{self.name} registers a comm hook of its own, but DDP takes one hook and {mode} needs it; "
             "remove the script's hook, or plan without that mode"
         )
+
+
+def _fitted(plan: Plan, model: nn.Module) -> tuple[Plan, object]:
+    """The plan in this model's names, and what all ranks must agree on."""
+    plan = named_as_in(model, plan)
+    plan.check_fits(gradients_of(model))
+    return plan, (plan.settings, [bucket.params for bucket in plan.buckets])

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.machinery import SourceFileLoader
@@ -45,11 +46,14 @@ class Script:
         self._words = words
         self.family = Family.inherited()
         self.name = self.family.name
-        self.model: nn.Module | None = None
-        """The module that the script gave DDP."""
+        self._model: weakref.ref[nn.Module] | None = None
+        """The module that the script gave DDP. It may want that memory back."""
+        self._model_kind = ""
         self._steps_without_ddp = 0
 
-    def build(self, ddp: DistributedDataParallel, keywords: dict[str, Any], construct: Construct) -> None:
+    def build(
+        self, ddp: DistributedDataParallel, model: nn.Module, keywords: dict[str, Any], construct: Construct
+    ) -> None:
         """Stands in for the constructor of `ddp`, which the script called on `model` with these keywords."""
         raise NotImplementedError
 
@@ -85,7 +89,7 @@ class Script:
         finally:
             if refusal := self.family.first_refusal():  # of a process that the script started
                 self.refuse(refusal)
-        if self.model is None and self._steps_without_ddp < STEPS_WITHOUT_DDP:
+        if self._model is None and self._steps_without_ddp < STEPS_WITHOUT_DDP:
             self.without_ddp()
 
     def _constructor(self) -> Callable[..., None]:
@@ -96,13 +100,14 @@ class Script:
             keywords = dict(signature.bind(ddp, *arguments, **named).arguments)
             del keywords["self"]
             module = keywords.pop("module")
-            if self.model not in (None, module):  # trainers wrap the same module anew for each fit
+            # Trainers wrap the same module anew for each fit.
+            if self._model is not None and self._model() is not module:
                 self.another_model(
-                    f"{self.name} builds several DistributedDataParallel models ({type(self.model).__name__}, then "
+                    f"{self.name} builds several DistributedDataParallel models ({self._model_kind}, then "
                     f"{type(module).__name__}), and a plan is for one"
                 )
                 return stock(ddp, module, **keywords)
-            self.model = module
+            self._model, self._model_kind = weakref.ref(module), type(module).__name__
             self._step_hook.remove()
             note_ddp()
 
@@ -111,7 +116,7 @@ class Script:
                 return ddp
 
             try:
-                self.build(ddp, keywords, construct)
+                self.build(ddp, module, keywords, construct)
             except InputError as error:
                 self.refuse(f"{self.name}: {error}")
 
@@ -132,8 +137,8 @@ class Script:
             self.without_ddp()
 
     def _after_sharded_step(self, root: nn.Module, *_: object) -> None:
-        if self.model is None:
-            self.model = root
+        if self._model is None:
+            self._model, self._model_kind = weakref.ref(root), type(root).__name__
             self._step_hook.remove()
             note_ddp()
             try:

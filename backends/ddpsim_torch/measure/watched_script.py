@@ -1,6 +1,7 @@
 """One rank of `ddpsim tune -- train.py`: records a script's first steps, and ends the process there.
 
 `main` finds the script in `sys.argv`. It leaves its workload in the family's folder as `RANK.json`, or a refusal.
+`RANK.stock` says why `run` would have to stay with DDP, if it would.
 """
 
 import os
@@ -18,16 +19,22 @@ from unittest.mock import patch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim.strategies.ddp import checked_ddp_kwargs
 from ddpsim_torch.base.devices import on_device_of
+from ddpsim_torch.base.groups import from_all_ranks
+from ddpsim_torch.base.module_hooks import eager
+from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.jobs.scripts import Construct, Script, called_since_asked
 from ddpsim_torch.launch import script_family
 from ddpsim_torch.launch.script_processes import ENDING_SIGNALS, WARNING_SIGNALS
 from ddpsim_torch.measure.autotuner import slowest_of
 from ddpsim_torch.measure.recorder import Recorder
+from ddpsim_torch.runtime.registry import why_not_adoptable
 
 WATCHED_STEPS = 5
 
@@ -46,6 +53,7 @@ class WatchedScript(Script):
         self._guard = script_family.guard
         self._result = Path(self.family.folder, f"{os.environ['RANK']}.json")
         self._recording = ExitStack()
+        self._optimizer: Optimizer | None = None
         self._ddp: DistributedDataParallel | None = None
         self._keywords: dict[str, Any] = {}
         self._updates: list[int] = []
@@ -96,7 +104,9 @@ class WatchedScript(Script):
                 stock(number, leave)
         patch.object(signal, "signal", pretend).start()
 
-    def build(self, ddp: DistributedDataParallel, keywords: dict[str, Any], construct: Construct) -> None:
+    def build(
+        self, ddp: DistributedDataParallel, model: nn.Module, keywords: dict[str, Any], construct: Construct
+    ) -> None:
         self._ddp, self._keywords = ddp, checked_ddp_kwargs(keywords)
         construct(keywords)
         called_since_asked(ddp)
@@ -108,12 +118,19 @@ class WatchedScript(Script):
         vars(ddp)["register_comm_hook"] = self._note_comm_hook
         self._recording.close()
         self._recorder = Recorder(ddp, self._after_step)
+        self._trained, self._optimizer = model, None
+        self._recording.enter_context(register_optimizer_step_pre_hook(eager(self._note_optimizer)))
         self._recording.enter_context(self._recorder.attached())
 
     def take_sharded(self, root: nn.Module) -> None:
-        self._recorder = Recorder(root, self._after_step)
+        self._trained, self._recorder = root, Recorder(root, self._after_step)
         self._recording.enter_context(self._recorder.attached())
         self._recorder.follow_parameters()  # which refuses here, and not inside the script's forward
+
+    def _note_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        """The first that trains the model, which is the one that `run` would shard."""
+        if self._optimizer is None and not set(self._trained.parameters()).isdisjoint(optimized_tensors(optimizer)):
+            self._optimizer = optimizer
 
     def refuse(self, message: str) -> NoReturn:
         script_family.stop(self.family, message)
@@ -161,9 +178,12 @@ class WatchedScript(Script):
 
     def _agreed_workload(self) -> Workload:
         own = self._recorder.workload()
-        assert self.model is not None
-        with on_device_of(self.model):
+        with on_device_of(self._trained):
             slowest = slowest_of(own)
+            ddp, optimizer = self._ddp, self._optimizer
+            own_reason = None if ddp is None or optimizer is None else why_not_adoptable(ddp, optimizer)
+            if reason := next(filter(None, from_all_ranks(own_reason)), None):
+                self._result.with_suffix(".stock").write_text(reason, encoding="utf-8")
             dist.barrier()  # a rank that left now could cut off another's last receive
         keywords = slowest.ddp_kwargs | self._keywords
         return replace(slowest, name=self.name, ddp_kwargs=keywords, notes=slowest.notes + self._notes)

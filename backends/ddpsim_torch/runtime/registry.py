@@ -5,7 +5,10 @@ from ddpsim.errors import InputError
 from ddpsim_torch.runtime.base import AnyRuntime
 from ddpsim_torch.runtime.ddp.runtime import DdpRuntime
 from ddpsim_torch.runtime.fsdp.runtime import FsdpRuntime
+from ddpsim_torch.runtime.sharded.adoption import Adoption, why_not_adoptable
 from ddpsim_torch.runtime.sharded.runtime import ShardedRuntime
+
+__all__ = ["RUNTIMES", "Adoption", "runtime_class", "why_not_adoptable"]
 
 RUNTIMES: dict[str, type[AnyRuntime]] = {"ddp": DdpRuntime, "sharded": ShardedRuntime, "fsdp": FsdpRuntime}
 

@@ -11,9 +11,9 @@ from ddpsim.data.plan import Plan
 from ddpsim.data.settings import Settings, without_caps
 from ddpsim.data.validation import Validation, ValidationOptions
 from ddpsim.data.workload import Workload
-from ddpsim.errors import InputError
+from ddpsim.errors import InputError, warn
 from ddpsim.planner.tuning import plan_to_run
-from ddpsim.planner.verdicts import recommended
+from ddpsim.planner.verdicts import recommended, title_of
 from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.base.job import Job
@@ -64,7 +64,12 @@ def tune_on_rank(
     keep(workload.save, "workload.json")
     cluster = calibrate_on_rank(link=options.link)
     keep(cluster.save, "cluster.json")
-    plans = [agreed_plan(workload, cluster, each) for each in (settings, *others)]
+    plans = [agreed_plan(workload, cluster, settings)]
+    for each in others:
+        try:
+            plans.append(agreed_plan(workload, cluster, each))
+        except InputError as error:
+            warn(f"{title_of(each.strategy, first=True)} was left out: {error}.")
     plan = recommended(plans) or plans[0]
     keep((plans[0] if as_measured else plan).save, "plan.json")
     validation = validate_on_rank(loaded, plan, plan.settings, options)
