@@ -190,7 +190,8 @@ DEEP = LLAMA | {"num_hidden_layers": 7}
         (DEEP, {"checkpointing": 0.4, "precision": "bf16-master", "fused_norm": True}),
         (DEEP, {"checkpointing": "ops", "compile": True, "chunked_loss": True}),
         (DEEP | {"model_type": "gemma2", "num_key_value_heads": 2, "sliding_window": 64}, {}),
-        (T5, {"checkpointing": 0.5}),
+        (T5, {}),
+        (T5, {"checkpointing": True}),
     ],
 )
 def test_repeating_a_traced_layer_gives_what_tracing_them_all_does(config, recipe):

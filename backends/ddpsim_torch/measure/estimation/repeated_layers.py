@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from ddpsim_torch.base.parameters import buffer_sizes_of, ddp_buffers, ddp_param
 from ddpsim_torch.measure import anatomy
 from ddpsim_torch.measure.estimation.operator_trace import OperatorTrace
 from ddpsim_torch.measure.estimation.roofline import Roofline
-from ddpsim_torch.measure.survey import listed_modules
+from ddpsim_torch.measure.survey import Allocation, listed_modules
 
 _LAYER_NUMBER = re.compile(r"(layer|block)_?(idx|id|index|num|number)|idx|index")
 _INDEX = re.compile(r"\.\d+\b")
@@ -126,12 +127,29 @@ class TracedLayers:
                 self._work[each.position] = roofline.device_s(each.kernel, gpu), host_s
         counted = [each for each in trace.allocations if each.counts and each.born <= self._end]
         self._resident_bytes = sum(each.size_bytes for each in counted if anatomy.is_resident(each, self._end))
+        kept_until = self._shared_inputs(trace)
         self._passing = [
-            (each.born, min(each.freed or self._end + 1, self._end + 1) - 1, each.size_bytes, each.is_cast)
+            (
+                each.born,
+                max(min((each.freed or inf) - 1, self._end), kept_until.get(each, 0)),
+                each.size_bytes,
+                each.is_cast,
+            )
             for each in counted
             if not anatomy.is_resident(each, self._end)
         ]
         """Each storage's first and last position, its size, and whether it is a weight's cast."""
+
+    def _shared_inputs(self, trace: OperatorTrace) -> dict[Allocation, int]:
+        """What all layers of a stack read, such as T5's position bias, must not be freed by each repeat of one."""
+        kept_until = {}
+        for stack in self._stacks:
+            (first, *_), (*_, last) = stack.forward, stack.forward.values()
+            for operator in trace.operators:
+                for each in operator.reads if operator.position in last else ():
+                    if each.born < stack.forward[first].stop and (each.freed or 0) > self._turn:
+                        kept_until[each] = stack.backward[first].start
+        return kept_until
 
     def flops(self, exemplars: Mapping[str, str]) -> float:
         return float(self._flops[self._laid_out(exemplars)[0]].sum())
