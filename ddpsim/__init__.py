@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ddpsim_torch.base.job import Job
     from ddpsim_torch.measure.autotuner import autotune
     from ddpsim_torch.measure.calibration.calibrator import calibrate
+    from ddpsim_torch.measure.estimation.config_advisor import advise_config
     from ddpsim_torch.measure.estimation.config_estimator import estimate_config
     from ddpsim_torch.measure.estimation.estimator import estimate
     from ddpsim_torch.measure.profiler import profile
@@ -50,6 +51,7 @@ __all__ = [
     "Validation",
     "Workload",
     "advise",
+    "advise_config",
     "apply_recipe",
     "autotune",
     "calibrate",
@@ -73,6 +75,7 @@ _LOADED_ON_USE = {
     "Job": "ddpsim_torch.base.job",
     "MicrobatchSampler": "ddpsim_torch.runtime.microbatches.sampler",
     "advise": "ddpsim.planner.advisor",
+    "advise_config": "ddpsim_torch.measure.estimation.config_advisor",
     "apply_recipe": "ddpsim_torch.runtime.recipes",
     "autotune": "ddpsim_torch.measure.autotuner",
     "calibrate": "ddpsim_torch.measure.calibration.calibrator",

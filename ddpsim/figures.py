@@ -1,6 +1,6 @@
 """Plotly figures beyond each value's own `figure()`, and the report that holds them all."""
 
-from ddpsim.views.figures import cap_curve, gain_map, scaling_curve, strategy_curves
+from ddpsim.views.figures import cap_curve, gain_map, recipe_map, scaling_curve, strategy_curves
 from ddpsim.views.input_figures import all_reduce_curve, traced_step
 from ddpsim.views.report import write_report
 from ddpsim.views.timeline_figure import memory_curve, timelines
@@ -10,6 +10,7 @@ __all__ = [
     "cap_curve",
     "gain_map",
     "memory_curve",
+    "recipe_map",
     "scaling_curve",
     "strategy_curves",
     "timelines",

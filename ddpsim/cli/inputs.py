@@ -170,6 +170,19 @@ class WhatIf:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Goal:
+    """The training that a model's recipe is searched for."""
+
+    global_batch: opt.GlobalBatch = None
+    tokens: opt.Tokens = None
+
+    def refuse(self, reason: str) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                raise InputError(f"--{name.replace('_', '-')} {reason}; leave the flag out")
+
+
 def with_traced_buckets(workload: Workload, keywords: dict[str, Any]) -> dict[str, Any]:
     """Adds caps that build the buckets of a traced run, so that a plan is compared with what really ran."""
     traced_bytes = list(workload.traced.bucket_sizes_bytes) if workload.traced else []

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import ddpsim
 from ddpsim.cli import options as opt
-from ddpsim.cli.inputs import Inputs, Reader, WhatIf, with_traced_buckets
+from ddpsim.cli.inputs import Goal, Inputs, Reader, WhatIf, with_traced_buckets
 from ddpsim.cli.options import Setup, with_flag_groups
 from ddpsim.cli.output import check_outputs, held_warnings, print_json, print_rich, show, show_short, tell, warn_of
 from ddpsim.data.advice import Advice
@@ -16,6 +16,7 @@ from ddpsim.data.plan import Plan
 from ddpsim.data.workload import Workload
 from ddpsim.errors import warn
 from ddpsim.formats.cluster_presets import CLUSTER_PRESETS
+from ddpsim.formats.files import write_text
 from ddpsim.formats.native import to_document
 from ddpsim.formats.results import advice_document, plan_document, save_csv, timeline_document
 from ddpsim.formats.workload_presets import WORKLOAD_PRESETS
@@ -32,20 +33,28 @@ def advise(
     inputs: Inputs,
     setup: Setup,
     what_if: WhatIf,
+    goal: Goal,
     memory: opt.Memory = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write the best plan.")] = None,
     report: Annotated[Path | None, Option("--report", metavar="FILE.html", help="Write the advice as a page.")] = None,
+    script: Annotated[
+        Path | None, Option("--script", metavar="FILE.py", help="Write a MODEL's whole training script, as a new file.")
+    ] = None,
     verbose: opt.Verbose = False,
     as_json: opt.Json = False,
     torch_version: opt.TorchVersion = None,
 ) -> None:
     """Which strategy to use, whether it fits, how fast it will be, and what else would help."""
-    check_outputs(output, report, inputs=inputs.paths)
+    check_outputs(output, report, script, inputs=inputs.paths)
+    if script and not inputs.names_model(inputs.workload):
+        raise ddpsim.InputError(f"--script is for a Hugging Face model, and {inputs.workload} is not one; leave it out")
+    if script and (script.exists() or script.resolve() in [each.resolve() for each in (output, report) if each]):
+        raise ddpsim.InputError(f"--script would overwrite {script}; give a new file's name")
     if output and report and output.resolve() == report.resolve():
         raise ddpsim.InputError(f"-o and --report both name {output}; give each a file of its own")
     pages, plan_file = ([output, report], None) if _is_page(output) else ([report], output)
     with held_warnings() as notes:
-        advice = _advice(inputs, setup, what_if, memory, torch_version)
+        advice = _advice(inputs, setup, what_if, memory, torch_version, goal)
     if plan_file and advice.best:
         advice.best.save(plan_file)
     elif plan_file:
@@ -53,6 +62,13 @@ def advise(
     for page in filter(None, pages):
         _write_page(advice, page)
     next_steps = _next_steps(advice, plan_file, [*filter(None, pages)])
+    if script and advice.code:
+        write_text(script, f"{advice.code}\n")
+        next_steps.insert(0, f"Wrote {script}.")
+    elif script:
+        notes.insert(0, f"{script} was not written, because no plan fits")
+    elif advice.code and not verbose:
+        next_steps.insert(0, "Add --script train.py for the whole training script.")
     if not as_json and not verbose:
         show_short(replace(describe_advice(advice), next_steps=next_steps), notes)
         return
@@ -63,8 +79,18 @@ def advise(
         print_rich(renderable(replace(describe_advice_in_full(advice), next_steps=next_steps), notes=False))
 
 
-def _advice(inputs: Inputs, setup: Setup, what_if: WhatIf, memory: str | None, torch_version: str | None) -> Advice:
+def _advice(
+    inputs: Inputs, setup: Setup, what_if: WhatIf, memory: str | None, torch_version: str | None, goal: Goal
+) -> Advice:
     memory_bytes, keywords = opt.size_bytes("--memory", memory), setup.keywords()
+    if inputs.names_model(inputs.workload):
+        keywords |= (
+            inputs.model_keywords() | vars(goal) | {"torch_version": torch_version, "memory_bytes": memory_bytes}
+        )
+        keywords |= {"compute_speed": what_if.compute_speed, "accumulation_steps": what_if.accumulation_steps}
+        cluster = inputs.cluster_for_model().scaled(bandwidth=what_if.bandwidth, latency=what_if.latency)
+        return ddpsim.advise_config(inputs.workload, cluster, **keywords)
+    goal.refuse(f"is for a Hugging Face model, and {inputs.workload} is not one")
     workload, cluster = inputs.read(setup)
     keywords = with_traced_buckets(workload, keywords) | {"torch_version": torch_version}
     return advisor.advise(*what_if.applied(workload, cluster), memory_bytes=memory_bytes, **keywords)
@@ -188,6 +214,7 @@ def report(
     inputs: Inputs,
     setup: Setup,
     what_if: WhatIf,
+    goal: Goal,
     strategy: opt.Strategy = None,
     memory: opt.Memory = None,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path("report.html"),
@@ -198,9 +225,10 @@ def report(
     check_outputs(output, inputs=inputs.paths)
     subject: Advice | Plan
     if strategy is None:
-        subject = _advice(inputs, setup, what_if, memory, torch_version)
+        subject = _advice(inputs, setup, what_if, memory, torch_version, goal)
         document = plan_document(subject.closest) | advice_document(subject)
     else:
+        goal.refuse("is for advice, which compares all strategies, and --strategy is given")
         workload, cluster = what_if.applied(*inputs.read(setup))
         keywords = with_traced_buckets(workload, setup.keywords(strategy))
         workload = advisor.with_memory(workload, cluster, opt.size_bytes("--memory", memory))

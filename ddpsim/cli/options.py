@@ -81,6 +81,10 @@ LoraTargets = Annotated[
     str | None, _flag("--lora-targets", "For a MODEL", "The modules to adapt, such as q_proj,v_proj.", "NAMES")
 ]
 Optimizer = Annotated[str | None, _flag("--optimizer", "For a MODEL", f"{' or '.join(OPTIMIZERS)}.", "NAME")]
+GlobalBatch = Annotated[
+    int | None, _flag("--global-batch", "For a MODEL", "Sequences in a step on all ranks. Searches the recipe.", "N")
+]
+Tokens = Annotated[float | None, _flag("--tokens", "For a MODEL", "Of the whole training, such as 1e12.", "N")]
 MaxGradNorm = Annotated[
     str | None, _flag("--max-grad-norm", "For a MODEL", "The norm to clip to, or none; 1 by default.", "NORM")
 ]

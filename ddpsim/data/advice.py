@@ -27,6 +27,8 @@ class Option:
     hours: float | None = None
     gpu_hours: float | None = None
     """From `advise_config` with `tokens`: what the whole training takes."""
+    script: str | None = None
+    """From `advise_config`: a whole training script with this recipe and plan."""
 
     @property
     def fits(self) -> bool | None:
@@ -67,6 +69,16 @@ class Option:
         return per_step * self.plan.cluster.world_size / self.step_s if per_step and self.step_s else None
 
 
+@dataclass(frozen=True, kw_only=True)
+class TriedRecipe:
+    """One simulated step of the search over recipes, before its strategy was planned."""
+
+    strategy: str
+    description: str
+    tokens_per_s: float
+    peak_memory_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Advice(Displayed):
     """What `advise` answers: one recommendation, each strategy's option, and what else would help.
@@ -95,7 +107,7 @@ class Advice(Displayed):
     notes: tuple[str, ...] = ()
     code: str | None = None
     """What to paste, where that is more than `best.code()`."""
-    tried: tuple[Any, ...] = ()
+    tried: tuple[TriedRecipe, ...] = ()
     """From `advise_config`: the recipes that were tried, for its figure."""
     workload: Workload
     cluster: Cluster
@@ -107,7 +119,7 @@ class Advice(Displayed):
 
     def code_of(self, plan: Plan) -> str:
         """What to paste for one of the options' plans."""
-        return self.code if self.code and plan is self.best else plan.code()
+        return next((each.script for each in self.options if each.plan is plan), None) or plan.code()
 
     def __repr__(self) -> str:
         return f"<Advice for {self.workload.name!r}: {self.best.strategy if self.best else 'nothing fits'}>"

@@ -1,5 +1,6 @@
 """How a language model is trained on one rank, whatever the strategy."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -82,6 +83,13 @@ def checkpointed_layers(checkpointing: Checkpointing, layers: int) -> list[bool]
         )
     count = round(share * layers)
     return [index * count % layers < count for index in range(layers)]
+
+
+def applying_code(keywords: Mapping[str, Any]) -> str:
+    """The call that changes a model as these keywords of a recipe say, or nothing if they change nothing."""
+    names = ("checkpointing", "compile", "fused_norm", "chunked_loss")
+    changes = ", ".join(f"{name}={keywords[name]!r}" for name in names if keywords.get(name))
+    return f"ddpsim.apply_recipe(model, {changes})" if changes else ""
 
 
 def describe_checkpointing(checkpointing: Checkpointing) -> str:

@@ -66,8 +66,13 @@ def advise(workload: Workload, cluster: Cluster, *, memory_bytes: float | None =
     return advice
 
 
-def advice_of(options: Sequence[Option], *, keywords: Mapping[str, Any], notes: Sequence[str] = ()) -> Advice:
-    """The advice among options that are planned already. Their workloads may differ, if a step does the same work."""
+def advice_of(
+    options: Sequence[Option], *, keywords: Mapping[str, Any], notes: Sequence[str] = (), looks_further: bool = True
+) -> Advice:
+    """The advice among options that are planned already. Their workloads may differ, if a step does the same work.
+
+    Unless it `looks_further`, the levers and the remedies are left to the caller.
+    """
     best = verdicts.recommended(option.plan for option in options)
     chosen = next((option for option in options if option.plan is best), None) or leanest_of(options)
     plan = chosen.plan
@@ -82,8 +87,10 @@ def advice_of(options: Sequence[Option], *, keywords: Mapping[str, Any], notes: 
         verdict=verdicts.among_options(best, options),
         best=best,
         options=tuple(options),
-        levers=advisor.levers(chosen, [option for option in alike if option.fits is not False]) if best else (),
-        remedies=() if best else tuple(advisor.remedies(alike, plan)),
+        levers=advisor.levers(chosen, [option for option in alike if option.fits is not False])
+        if best and looks_further
+        else (),
+        remedies=() if best or not looks_further else tuple(advisor.remedies(alike, plan)),
         limit=advisor.limit,
         keywords=dict(keywords),
         notes=tuple(notes),
@@ -127,9 +134,9 @@ class Advisor:
     def option(self, settings: Settings, ddp: Plan | None = None) -> Option:
         return Option(quiet_plan(self.workload, self.cluster, settings, self.keywords.get("torch_version"), ddp))
 
-    def levers(self, best: Option, usable: Sequence[Option]) -> tuple[Lever, ...]:
+    def levers(self, best: Option, usable: Sequence[Option], *, rounds_weights: bool = True) -> tuple[Lever, ...]:
         found = [self._accumulation(best, usable), self._rounded_gradients(best, usable)]
-        found += [self._rounded_weights(best), self._faster_link(best)]
+        found += [self._rounded_weights(best) if rounds_weights else None, self._faster_link(best)]
         found += [
             replace(switch, change=_change(switch.change, option, best), speedup=_ratio(best.step_s, switch.step_s))
             for option in usable
@@ -158,7 +165,7 @@ class Advisor:
                 f"Activation checkpointing, if it leaves at most {share:.0%} of the activations. It computes most of "
                 "forward twice; ask again with it to see.",
             ]
-        return list(filter(None, [*found, self._lora(settings)]))
+        return list(filter(None, [*found, self._half_weights(settings), self._lora(settings)]))
 
     def _step(self, settings: Settings) -> Timeline:
         version = self.keywords.get("torch_version")
@@ -257,6 +264,19 @@ class Advisor:
 
         return ((_least(too_large, 1, 100) or 100) - 1) / 100
 
+    def _half_weights(self, settings: Settings) -> str | None:
+        """The model itself in bfloat16, so that its gradients and the optimizer's state are too."""
+        workload = self.workload
+        if "float32" not in {each.dtype for each in workload.gradients} | {each.dtype for each in workload.frozen}:
+            return None
+        step = replace(self, workload=_with_half_weights(workload))._step(settings)
+        if not self._fits(step):
+            return None
+        return (
+            f"16-bit weights: with the model in bfloat16, {title_of(settings.strategy)} needs at most "
+            f"{format_bytes(step.peak_memory_bytes or 0)}. Without a float32 copy, small updates are rounded away."
+        )
+
     def _lora(self, settings: Settings) -> str | None:
         """Frozen weights have neither gradients nor optimizer state."""
         optimizer, peak_bytes = self.workload.optimizer, self._step(settings).peak_memory_bytes
@@ -312,6 +332,18 @@ def _with_activations(workload: Workload, share: float) -> Workload:
         for levels in (old.forward, old.backward)
     )
     return replace(workload, activations=replace(old, forward=forward, backward=backward))
+
+
+def _with_half_weights(workload: Workload) -> Workload:
+    def halved(each: Any) -> Any:
+        return replace(each, size_bytes=each.size_bytes // 2, dtype="bfloat16") if each.dtype == "float32" else each
+
+    gradients, state = tuple(map(halved, workload.gradients)), workload.optimizer
+    share = sum(each.size_bytes for each in gradients) / max(workload.size_bytes, 1)
+    if state is not None:
+        state_bytes, temporary_bytes = round(share * state.state_bytes), round(share * state.temporary_bytes)
+        state = replace(state, state_bytes=state_bytes, temporary_bytes=temporary_bytes)
+    return replace(workload, gradients=gradients, frozen=tuple(map(halved, workload.frozen)), optimizer=state)
 
 
 def _least(holds: Callable[[int], bool], low: int, high: int) -> int | None:

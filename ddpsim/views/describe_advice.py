@@ -6,6 +6,7 @@ from dataclasses import replace
 from ddpsim.data.advice import Advice, Option
 from ddpsim.data.cluster import measured_curves
 from ddpsim.data.plan import Lever, Plan
+from ddpsim.data.recipe import applying_code
 from ddpsim.data.timeline import Interval, Timeline
 from ddpsim.data.validation import Validation
 from ddpsim.planner import verdicts
@@ -31,12 +32,19 @@ def describe_advice(advice: Advice) -> Description:
     return replace(
         full,
         headline=[advice.verdict, *filter(None, [sure]), *needs_wrapper],
+        code=_gist_of_script(advice) if advice.code else full.code,
         tables=[options_table(advice, short=True)],
         levers=[f"{lever.speedup:.2f}x with {lever.change}: {lever.caveat}" for lever in levers],
         assumptions=(),
         notes=[note for note in advice.notes if note not in routine],
         more=replace(full, notes=[note for note in advice.notes if note in routine]),
     )
+
+
+def _gist_of_script(advice: Advice) -> str:
+    """The lines of a whole script that change the model."""
+    recipe = next(option.recipe for option in advice.options if option.plan is advice.best) or {}
+    return "\n".join(filter(None, [applying_code(recipe), advice.closest.code()]))
 
 
 def describe_advice_in_full(advice: Advice) -> Description:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, cycle
 
 import numpy as np
 from plotly.graph_objects import Figure
@@ -53,7 +53,7 @@ def figure_of(value: object) -> Figure:
         case Validation():
             return _predicted_above_measured(value)
         case Advice():
-            return strategy_curves(value)
+            return recipe_map(value) if value.tried else strategy_curves(value)
     raise TypeError(f"ddpsim cannot draw a {type(value).__name__}")
 
 
@@ -183,6 +183,40 @@ def strategy_curves(subject: Advice | Plan, world_sizes: Iterable[int] | None = 
         xaxis=_world_size_axis(sizes) | {"anchor": "y2"},
         yaxis=throughput | {"domain": [0.54, 1]},
         yaxis2=style.axis("Peak memory of a rank (GiB)", domain=[0, 0.46], range=[0, 1.08 * max(peaks_gib)]),
+    )
+
+
+def recipe_map(advice: Advice) -> Figure:
+    """Throughput against peak memory for the recipes that `advise_config` tried. Hollow points do not fit.
+
+    A large point is a strategy's option, after planning. Hover over a point for its recipe.
+    """
+    check_type("advice", advice, Advice)
+    if not advice.tried or advice.limit is None:
+        raise InputError("this advice searched no recipes; draw that of ddpsim.advise_config")
+    traces: list[Spec] = []
+    limit, markers = advice.limit, dict(zip(STRATEGIES, cycle(_STRATEGY_MARKERS)))
+    for option in advice.options:
+        own = [each for each in advice.tried if each.strategy == option.strategy]
+        peaks = [*(each.peak_memory_bytes for each in own), option.peak_memory_bytes or 0]
+        rates = [*(each.tokens_per_s for each in own), option.tokens_per_s or 0.0]
+        texts = [*(each.description for each in own), f"as planned, with an MFU of {option.mfu:.0%}"]
+        color, symbol = markers[option.strategy]
+        symbols = [symbol if peak <= limit.usable_bytes else f"{symbol}-open" for peak in peaks]
+        hovers = [
+            f"{text}<br>{rate:,.0f} tokens/s, {format_bytes(peak)}"
+            for text, rate, peak in zip(texts, rates, peaks, strict=True)
+        ]
+        marker = {"color": color, "symbol": symbols, "size": [*[8] * len(own), 18]}
+        points = {"x": [peak / GIB for peak in peaks], "y": rates, "mode": "markers", "marker": marker}
+        traces.append(points | {"name": STRATEGIES[option.strategy].title, **style.hovering(hovers)})
+    top = 1.1 * max(max(trace["y"]) for trace in traces)
+    traces += [line | {"x": line["y"], "y": line["x"]} for line in style.limit_lines(limit, 0, top)]
+    return style.styled(
+        "Throughput against memory; hollow points do not fit",
+        traces,
+        xaxis=style.axis("Peak memory of a rank (GiB)", type="log"),
+        yaxis=style.axis("Throughput of all ranks (tokens/s)", range=[0, top]),
     )
 
 

@@ -21,7 +21,15 @@ from ddpsim.strategies.buckets import BucketStrategy
 from ddpsim.views.describe_advice import describe_advice_in_full, levers_table, option_cells, script_changes
 from ddpsim.views.describe_results import describe, describe_plan
 from ddpsim.views.description import Description
-from ddpsim.views.figures import cap_curve, figure_of, gain_map, scaling_curve, strategy_curves, usual_world_sizes
+from ddpsim.views.figures import (
+    cap_curve,
+    figure_of,
+    gain_map,
+    recipe_map,
+    scaling_curve,
+    strategy_curves,
+    usual_world_sizes,
+)
 from ddpsim.views.html import render
 from ddpsim.views.input_figures import all_reduce_curve, traced_step
 from ddpsim.views.timeline_figure import memory_curve
@@ -96,6 +104,8 @@ def _card(advice: Advice, option: Option) -> _Card:
 
 def _figures(plan: Plan, advice: Advice | None, validation: Validation | None) -> Iterator[tuple[Figure | None, str]]:
     is_large = len(plan.workload.gradients) > _MANY_GRADIENTS
+    if advice and advice.tried:
+        yield recipe_map(advice), "The recipes that the search had to simulate. Large points are the planned options."
     if advice and not advice.best:
         yield memory_curve(plan), f"The plan that needs the least. {_MEMORY_CAPTION}"
         yield from _over_world_sizes(plan, advice, is_large)

@@ -157,12 +157,12 @@ def test_grouped_products_cost_what_batched_ones_do(dtype, autocast):
     batched = estimated(lambda tokens, experts: torch.bmm(tokens.view(4, 4096, 4096), experts), autocast=False)
     grouped = estimated(lambda tokens, experts: torch._grouped_mm(tokens, experts, torch.empty(4, dtype=torch.int32)))
     assert (grouped.forward_s, grouped.backward_s) == pytest.approx((batched.forward_s, batched.backward_s), rel=0.05)
-    assert ("Grouped products" in grouped.notes[0]) == (autocast and dtype == torch.float32)
+    assert ("Grouped products" in grouped.notes[-1]) == (autocast and dtype == torch.float32)
 
 
 def test_an_operator_whose_arithmetic_is_unknown_is_named():
     model = nn.Bilinear(64, 64, 64, device=META)
-    assert "trilinear is priced" in ddpsim.estimate(model, lambda m: m(*torch.empty(2, 8, 64)).sum()).notes[0]
+    assert "trilinear is priced" in ddpsim.estimate(model, lambda m: m(*torch.empty(2, 8, 64)).sum()).notes[-1]
 
 
 def test_a_lookup_does_not_read_the_whole_table():
@@ -231,7 +231,7 @@ def test_attention_holds_its_scores_where_torch_has_no_kernel(gpu, dtype, key_he
     attention = partial(nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     workload = ddpsim.estimate(model, lambda m: attention(m[0], m[1], m[1]).sum(), gpu=gpu)
     assert (workload.activations.forward[-1][1] < 8 * 2048**2) == is_fused
-    assert ("separate operators" not in workload.notes[0]) == is_fused
+    assert ("separate operators" not in workload.notes[-1]) == is_fused
 
 
 def test_autocast_keeps_its_copy_of_each_weight_under_checkpointing_as_in_a_real_run():

@@ -21,7 +21,7 @@ from ddpsim_torch.base.module_hooks import tensors_in
 from ddpsim_torch.measure.estimation.emulation import EmulatedGpu
 from ddpsim_torch.measure.estimation.estimator import as_estimate, emulate
 from ddpsim_torch.measure.estimation.fusion import fuse
-from ddpsim_torch.measure.estimation.hugging_face import Architecture, Config
+from ddpsim_torch.measure.estimation.hugging_face import Architecture, Config, with_lora
 from ddpsim_torch.measure.estimation.operator_trace import OperatorTrace
 from ddpsim_torch.measure.estimation.repeated_layers import TracedLayers, WholeModel, kind_of, layer_ranges, skipping
 from ddpsim_torch.measure.estimation.roofline import Roofline
@@ -86,7 +86,7 @@ def estimate_config(
     return ConfigEstimator(Architecture(config), hardware).estimate(recipe)
 
 
-def gpu_for(gpu: str | Mapping[str, Any], recipe: Recipe) -> Gpu:
+def gpu_for(gpu: str | Mapping[str, Any] | Gpu, recipe: Recipe) -> Gpu:
     hardware = chosen_gpu(read_json_object(gpu) if isinstance(gpu, str) and os.path.isfile(gpu) else gpu)
     if recipe.matmul_dtype == "bfloat16" and "bfloat16" not in hardware.flops_per_s:
         raise InputError(f"the {hardware.name} has no bfloat16; choose the precision fp16 or fp32")
@@ -100,7 +100,8 @@ class _Model:
         is_16_bit = recipe.precision in ("bf16-weights", "bf16-master")
         module = architecture.build(torch.bfloat16 if is_16_bit else torch.float32)
         self.name, self.weights = type(module).__name__, sum(each.numel() for each in module.parameters())
-        self.module = architecture.with_lora(module, recipe) if recipe.lora_rank else module
+        self.lora_keywords = architecture.lora_keywords(module, recipe) if recipe.lora_rank else {}
+        self.module = with_lora(module, self.lora_keywords, recipe.precision) if recipe.lora_rank else module
         self.stacks = layer_stacks(self.module)
         self.kinds: dict[str, list[int]] = {}
         settings = architecture.text_config.to_dict().values()
@@ -110,6 +111,8 @@ class _Model:
             self.kinds[name] = [kinds.index(kind) for kind in kinds]
         apply_recipe(self.module, fused_norm=recipe.fused_norm, chunked_loss=recipe.chunked_loss)
         self.whole = WholeModel(self.module)
+        self.updates: dict[tuple[str, float | None], Workload] = {}
+        """A trace with each optimizer and norm to clip to. Later traces leave those out, as no batch changes them."""
         if recipe.chunked_loss:  # the loss reads the output layer's weight, so that cannot be a unit of FSDP's
             names = {each: name for name, each in self.module.named_modules()}
             del self.whole.module_kinds[names[module.get_output_embeddings()]]
@@ -138,7 +141,8 @@ class ConfigEstimator:
     def estimate(self, recipe: Recipe) -> Workload:
         recipe = replace(recipe, seq=self.architecture.sequence_length(recipe.seq))
         model, trace, exemplars = self._traced(recipe)
-        workload = _with_whole_update(trace.layers.repeated(trace.workload, model.whole, exemplars), trace.workload)
+        workload = trace.layers.repeated(trace.workload, model.whole, exemplars)
+        workload = _with_whole_update(workload, model.updates[recipe.optimizer, recipe.max_grad_norm])
         workload = as_estimate(workload, self.gpu, trace.notes)
         return replace(
             workload,
@@ -156,6 +160,9 @@ class ConfigEstimator:
     def layer_count(self, recipe: Recipe) -> int:
         """In the deepest stack."""
         return max(map(len, self._model(recipe).stacks.values()), default=0)
+
+    def lora_keywords(self, recipe: Recipe) -> dict[str, Any]:
+        return self._model(recipe).lora_keywords
 
     def _model(self, recipe: Recipe) -> _Model:
         weights = recipe.precision if recipe.precision.startswith("bf16-") else None
@@ -212,8 +219,11 @@ class ConfigEstimator:
             optimizer = torch.optim.AdamW(trained, fused=recipe.optimizer == "adamw-fused" or None)
             tokens = torch.zeros(recipe.batch, recipe.seq or 0, dtype=torch.long, device="meta")
             step = partial(_step, self.architecture, recipe, tokens)
-            job = Job(module, step, optimizer=optimizer, max_grad_norm=recipe.max_grad_norm)
+            job, update = Job(module, step), (recipe.optimizer, recipe.max_grad_norm)
+            if update not in model.updates:
+                job = replace(job, optimizer=optimizer, max_grad_norm=recipe.max_grad_norm)
             workload, trace = emulate(job, emulated, start_trace)
+            model.updates.setdefault(update, workload)
             if recipe.compile:
                 _compile(module, trace, names)
             layers = TracedLayers(module, trace, names, self.gpu, self._roofline)
@@ -246,14 +256,16 @@ def _with_whole_update(workload: Workload, traced: Workload) -> Workload:
     """Clipping and the optimizer cost the device by the byte, and the host by the tensor."""
     used, traced_used = ([each.size_bytes for each in w.gradients if not each.unused] for w in (workload, traced))
     by_bytes, by_count = sum(used) / sum(traced_used), len(used) / len(traced_used)
-    host, state = workload.host, workload.optimizer
+    host, state = traced.host, traced.optimizer
     assert host is not None
+    assert workload.host is not None
     assert state is not None
     return replace(
         workload,
         clip_s=traced.clip_s * by_bytes,
         optimizer_s=traced.optimizer_s * by_bytes,
-        host=replace(host, clip_s=host.clip_s * by_count, optimizer_s=host.optimizer_s * by_count),
+        max_grad_norm=traced.max_grad_norm,
+        host=replace(workload.host, clip_s=host.clip_s * by_count, optimizer_s=host.optimizer_s * by_count),
         optimizer=replace(
             state,
             state_bytes=round(state.state_bytes * by_bytes),

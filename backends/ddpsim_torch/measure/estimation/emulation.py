@@ -53,7 +53,7 @@ _UNFUSED_ATTENTION = (
     "inputs, as for grouped queries in float32."
 )
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
-_ANSWERED = "Where the step tested values, all() was taken as true, as was ==, and any(), > and < as false."
+ANSWERED = "Where the step tested values, all() was taken as true, as was ==, and any(), > and < as false."
 _ANSWERS = {
     torch.ops.aten.all.default: True,
     torch.ops.aten.eq.Scalar: True,  # whether a mask's sum is its size
@@ -130,7 +130,7 @@ class EmulatedGpu(WatchingMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is READ_SCALAR and args[0] in self._answers:
-            self.notes[_ANSWERED] = None
+            self.notes[ANSWERED] = None
             return self._answers[args[0]]
         # Most meta kernels are slow Python, and a deep model calls each with the same shapes again and again.
         key = (func, _described(args), _described(kwargs))

@@ -1,6 +1,6 @@
 """`ddpsim.estimate`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from ddpsim.units import format_seconds
 from ddpsim_torch.base.devices import device_of
 from ddpsim_torch.base.job import Job, Step
 from ddpsim_torch.base.training_state import preserved
-from ddpsim_torch.measure.estimation.emulation import EmulatedGpu
+from ddpsim_torch.measure.estimation.emulation import ANSWERED, EmulatedGpu
 from ddpsim_torch.measure.estimation.roofline import Roofline
 from ddpsim_torch.measure.profiler import StepRunner
 from ddpsim_torch.measure.stopwatch import Stopwatch, TwoClocks
@@ -61,7 +61,7 @@ def estimate(
     return as_estimate(emulate(job, emulated, Survey)[0], hardware, emulated.notes, step_s)
 
 
-def as_estimate(workload: Workload, hardware: Gpu, notes: Iterable[str], step_s: float | None = None) -> Workload:
+def as_estimate(workload: Workload, hardware: Gpu, notes: Collection[str], step_s: float | None = None) -> Workload:
     """An emulated step with its GPU, its source and its caveats."""
     if step_s is None:
         source = f"roofline for the {hardware.name}"
@@ -78,7 +78,11 @@ def as_estimate(workload: Workload, hardware: Gpu, notes: Iterable[str], step_s:
         gpu=hardware.spec,
         uncertainty=UNCERTAINTY if step_s is None else 0.0,
         source=source,
-        notes=(" ".join([note, *notes]), *workload.notes),
+        notes=(
+            " ".join([note, *(each for each in notes if each == ANSWERED)]),
+            *(each for each in notes if each != ANSWERED),
+            *workload.notes,
+        ),
     )
 
 

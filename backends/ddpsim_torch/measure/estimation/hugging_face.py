@@ -41,19 +41,26 @@ class Architecture:
     """The model that a config describes, with the head that it is trained with."""
 
     def __init__(self, config: Config) -> None:
+        self.source = os.fspath(config) if isinstance(config, str | os.PathLike) else None
+        """The path, or the name on the hub."""
+        self.name = self.source or "the config"
         if isinstance(config, Mapping):
-            self.name = "the config"
             with reading(self.name):
                 self.fields, is_quantized = checked_model_config(dict(config))
-        elif isinstance(config, str | os.PathLike):
-            self.name = name = os.fspath(config)
+        elif name := self.source:
             self.fields, is_quantized = read_model_config(name if os.path.exists(name) else _downloaded(name))
         else:
-            raise InputError(f"config is a {type(config).__name__}; give a path, a name on the hub, or a dict")
+            raise InputError(f"config is {config!r:.60}; give a path, a name on the hub, or a dict")
         self.notes = [_QUANTIZED] if is_quantized else []
         self._transformers = _extra("transformers", "a Hugging Face config")
+        self.drops_outer_config = False
+        """Whether `config` is the `text_config` of the one that was given."""
+        self.overrides: dict[str, Any] = {"use_cache": False}
+        """What is set in `config` beyond what was given."""
         with self.explained():
             self.config, self.head = self._config_and_head()
+            for key, value in self.overrides.items():
+                setattr(self.config, key, value)
         self.text_config = self.config.get_text_config() if self.head == "ImageTextToText" else self.config
         self.dropped_parts: list[str] = []
         """The modules of a multimodal class that `build` removes."""
@@ -63,12 +70,6 @@ class Architecture:
     def explained(self) -> AbstractContextManager[None]:
         """Turns whatever Transformers raises into an InputError that names the config."""
         return _explained(self.name, self._transformers)
-
-    @property
-    def model_class(self) -> Any:
-        if self.head not in _HEADS:
-            return getattr(self._transformers, self.head)
-        return self._class_for(self.config, self.head)
 
     @property
     def takes_labels(self) -> bool:
@@ -85,7 +86,7 @@ class Architecture:
                 auto_class = getattr(self._transformers, f"AutoModelFor{self.head}")
                 model = auto_class.from_config(copy.deepcopy(self.config), dtype=dtype, trust_remote_code=False)
             else:
-                model = self.model_class(copy.deepcopy(self.config)).to(dtype)
+                model = getattr(self._transformers, self.head)(copy.deepcopy(self.config)).to(dtype)
         model.tie_weights()
         # T5's configs overwrite this flag, and its output layer is untied only when the weights are loaded.
         output = model.get_output_embeddings()
@@ -121,13 +122,6 @@ class Architecture:
         targets = recipe.lora_targets or defaults.get(self.text_config.model_type) or sorted(linear)
         return {"r": recipe.lora_rank, "target_modules": list(targets)}
 
-    def with_lora(self, model: nn.Module, recipe: Recipe) -> Any:
-        """PEFT keeps the adapters in float32. Over master weights they compute in 16 bits, as all weights do."""
-        peft, keywords = _extra("peft", "LoRA"), self.lora_keywords(model, recipe)
-        in_float32 = recipe.precision != "bf16-master"
-        with torch.device("meta"):
-            return peft.get_peft_model(model, peft.LoraConfig(**keywords), autocast_adapter_dtype=in_float32)
-
     def _class_for(self, config: Any, head: str) -> Any:
         return getattr(self._transformers, f"MODEL_FOR_{_HEADS[head]}_MAPPING").get(type(config), None)
 
@@ -144,9 +138,8 @@ class Architecture:
         if getattr(whole, "text_config", None) is not None:
             config = whole.text_config
             if isinstance(is_tied := getattr(whole, "tie_word_embeddings", None), bool):
-                config.tie_word_embeddings = is_tied
+                self.overrides["tie_word_embeddings"] = is_tied
             self.notes.append(f"Only the language model of this {model_type} was estimated, without its other parts.")
-        config.use_cache = False
         heads = [head for head in _HEADS if named.endswith(head)]
         if getattr(config, "is_encoder_decoder", False):
             heads = [head for head in heads if "Classification" in head] + ["Seq2SeqLM"]
@@ -161,8 +154,9 @@ class Architecture:
                 "device and call ddpsim.estimate with a step of your own"
             )
         if head == "SequenceClassification":
-            config.problem_type = "regression" if config.num_labels == 1 else "single_label_classification"
-            config.pad_token_id = getattr(config, "pad_token_id", None) or 0
+            self.overrides["problem_type"] = "regression" if config.num_labels == 1 else "single_label_classification"
+            self.overrides["pad_token_id"] = getattr(config, "pad_token_id", None) or 0
+        self.drops_outer_config = config is not whole
         chosen = self._class_for(config, head).__name__
         if config is not whole or named in ("", chosen):
             return config, head
@@ -172,6 +166,15 @@ class Architecture:
             return config, head
         self.notes.append(f"ddpsim cannot make up labels for {named}, so the mean of its output stands for the loss.")
         return config, named
+
+
+def with_lora(model: nn.Module, keywords: Mapping[str, Any], precision: str) -> Any:
+    """PEFT keeps the adapters in float32. Over master weights they compute in 16 bits, as all weights do."""
+    peft = _extra("peft", "LoRA")
+    with torch.device("meta"):
+        return peft.get_peft_model(
+            model, peft.LoraConfig(**keywords), autocast_adapter_dtype=precision != "bf16-master"
+        )
 
 
 def _extra(package: str, purpose: str) -> Any:
