@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from ddpsim.costs.cost_model import CollectiveCost
 from ddpsim.costs.coverage import curve_caveats
-from ddpsim.costs.prices import Price
 from ddpsim.costs.traced import slower_than_benchmark
 from ddpsim.data.clocks import HostTimes
 from ddpsim.data.cluster import Cluster
@@ -48,11 +48,11 @@ def assumed_host(workload: Workload) -> HostTimes:
 
 
 def assumptions(
-    workload: Workload, collectives: Mapping[CollectiveKind, Price], host: HostTimes | None
+    workload: Workload, collectives: Mapping[CollectiveKind, CollectiveCost], host: HostTimes | None
 ) -> tuple[str, ...]:
     """What this step assumes beyond the inputs' own defaults. `collectives` are those that it uses."""
     found = []
-    if derived := [spelled(kind) for kind, price in collectives.items() if price.assumed]:
+    if derived := [spelled(kind) for kind, cost in collectives.items() if cost.assumed]:
         found.append(f"The times of {' and '.join(derived)} are derived from those of the all-reduce.")
     if host and not workload.host:
         found.append("The workload has no host times, so the host is taken to issue its work at a usual pace.")

@@ -1,4 +1,4 @@
-"""What communication costs beyond its time on an idle link. Every default is zero: the textbook model."""
+"""What communication costs beyond its time on an idle link. Every default is zero: the alpha-beta model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace

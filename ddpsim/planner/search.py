@@ -61,11 +61,11 @@ class Scorer:
 
 
 def best_cap_list(score: Scorer, known: Sequence[Caps], effort: int) -> Caps:
-    """Exact in the textbook model and on tiny models. Otherwise refined from the textbook answer.
+    """Exact in the alpha-beta model and on tiny models. Otherwise refined from the alpha-beta answer.
 
     Never slower than any of the `known` caps.
     """
-    if score.strategy.is_textbook:
+    if score.strategy.is_alpha_beta:
         [queue] = score.strategy.link_queues()
         exact = Partition(queue, np.arange(queue.count + 1))
         # Backward may go on after its last gradient, and finishing before it does gains nothing.
@@ -79,7 +79,7 @@ def best_cap_list(score: Scorer, known: Sequence[Caps], effort: int) -> Caps:
 
 
 def seeds(score: Scorer, effort: int, *, slowdown: float = 1.0) -> list[Caps]:
-    """Textbook optima for a link this many times slower, from few buckets to many.
+    """Alpha-beta optima for a link this many times slower, from few buckets to many.
 
     Where the same buckets pass through several queues, there are each one's best cuts, and all of those together.
     """

@@ -102,7 +102,7 @@ def resolution_of(strategy: Strategy[Any, Any], default_layout: Any) -> float:
     step_s = step_seconds(schedule)
     communication_s = sum(task.idle_s for task in schedule.tasks if isinstance(task, Collective))
     exposed_s = min(max(step_s - strategy.workload.compute_s, 0.0), communication_s)
-    return resolution_within(strategy.prices.step_range_s(step_s, communication_s, exposed_s), step_s)
+    return resolution_within(strategy.cost_model.step_range_s(step_s, communication_s, exposed_s), step_s)
 
 
 def is_exact(cluster: Cluster) -> bool:

@@ -238,10 +238,10 @@ def _late_gradient(strategy: AnyStrategy, exposed_s: float) -> str | None:
     """Where one tensor is exposed for most of that time even if it is sent alone, on a free link."""
     workload = strategy.workload
     used = [gradient for gradient in workload.gradients if not gradient.unused]
-    prices = strategy.collective_prices().values()
+    costs = strategy.collective_costs().values()
     sizes = [gradient.size_bytes * strategy.wire_share(gradient.dtype) for gradient in used]
     # Every size pays the latency, so that is not the tensor's doing.
-    alone_s = sum(price.times.over(sizes) - price.times.floor_s for price in prices)
+    alone_s = sum(cost.times.over(sizes) - cost.times.floor_s for cost in costs)
     left_s = [workload.backward_s - gradient.ready_s for gradient in used]
     late_s = alone_s - np.array(left_s) * strategy.pass_scale
     if late_s[worst := int(late_s.argmax())] <= exposed_s / 2:
@@ -258,7 +258,7 @@ def _late_gradient(strategy: AnyStrategy, exposed_s: float) -> str | None:
 
 def _link_limit(strategy: AnyStrategy, timeline: Timeline, exposed_s: float, blocked_s: float) -> str:
     workload, exposed = strategy.workload, format_seconds(exposed_s)
-    names = " and ".join(f"{spelled(kind)}s" for kind in strategy.collective_prices())
+    names = " and ".join(f"{spelled(kind)}s" for kind in strategy.collective_costs())
     cover, cover_s = "backward", workload.backward_s
     if timeline.gathers:
         cover, cover_s = "forward and backward", workload.forward_s + workload.backward_s

@@ -1,6 +1,6 @@
 """What all strategies share, and all that the planner knows of one.
 
-A strategy is built once for a workload, a cluster and its settings, and prices there whatever does not depend on the
+A strategy is built once for a workload, a cluster and its settings, and costs there whatever does not depend on the
 layout. `schedule` then writes the step for any layout, in time that grows only with the number of buckets.
 """
 
@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 from typing_extensions import Self
 
 from ddpsim.costs.caveats import assumed_host, assumptions, caveats
+from ddpsim.costs.cost_model import CollectiveCost, CostModel
 from ddpsim.costs.exchanges import buffer_broadcast_bytes, equivalent_bytes
 from ddpsim.costs.own_collectives import gloo_receive_bytes, nccl_scratch_bytes
-from ddpsim.costs.prices import Price, Prices
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
 from ddpsim.data.overheads import CollectiveKind
@@ -92,16 +92,16 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
     ) -> None:
         self.torch_version = torch_version or workload.torch_version
         self.workload, self.cluster, self.settings = workload, cluster, settings
-        self.prices = Prices(workload, cluster)
+        self.cost_model = CostModel(workload, cluster)
         self.compute_scale = compute_scale
         # Every collective waits for the slowest rank, so that is the rank to simulate.
-        self.pass_scale = compute_scale * (self.prices.slowest_rank if skewed else 1.0)
+        self.pass_scale = compute_scale * (self.cost_model.slowest_rank if skewed else 1.0)
         self.busy_share = 1.0 if workload.busy_share is None or workload.host else workload.busy_share
         # A trace without host times measured the work around its collectives as time that passed on the device.
         on_gpus = cluster.backend == "nccl" and workload.device != "cpu" and workload.ddp_costs is None
-        self.host = workload.host or (assumed_host(workload) if on_gpus and self.prices.ddp.launch_s else None)
+        self.host = workload.host or (assumed_host(workload) if on_gpus and self.cost_model.ddp.launch_s else None)
         """None where there is one clock."""
-        self.all_reduce = self.reduction_price("all_reduce", own=settings.deterministic)
+        self.all_reduce = self.reduction_cost("all_reduce", own=settings.deterministic)
         self.network = Stream("network", self.all_reduce.contention.lanes)
 
     @property
@@ -117,7 +117,7 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
         """Caveats that are particular to this strategy."""
         return []
 
-    def collective_prices(self) -> dict[CollectiveKind, Price]:
+    def collective_costs(self) -> dict[CollectiveKind, CollectiveCost]:
         """The collectives that carry the gradients and the weights, in that order."""
         return {"all_reduce": self.all_reduce}
 
@@ -137,13 +137,13 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
     def timeline(self, execution: Execution, name: str) -> Timeline:
         drawn, workload, cluster = draw(execution, name), self.workload, self.cluster
         sent_bytes = [bucket.sent_bytes or bucket.size_bytes for bucket in drawn.buckets]
-        assumed = assumptions(workload, self.collective_prices(), self.host)
+        assumed = assumptions(workload, self.collective_costs(), self.host)
         if self.settings.keywords.get("param_dtype") in ("bfloat16", "float16") and self._computes_in_float32:
             assumed += (_HALVED_ACTIVATIONS,)
         return replace(
             drawn,
             strategy=self.settings.strategy,
-            step_range_s=self.prices.step_range_s(drawn.step_s, drawn.communication_s, drawn.exposed_s),
+            step_range_s=self.cost_model.step_range_s(drawn.step_s, drawn.communication_s, drawn.exposed_s),
             notes=(*caveats(workload, cluster, self.settings.deterministic, sent_bytes), *self.notes()),
             assumptions=assumed,
         )
@@ -257,9 +257,9 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
             is_one_graph=self.runs_one_graph,
         )
 
-    def reduction_price(self, kind: CollectiveKind, *, own: bool) -> Price:
+    def reduction_cost(self, kind: CollectiveKind, *, own: bool) -> CollectiveCost:
         """Of the gradients among all ranks: by the backend, or by ddpsim's `own` fixed-order sum."""
-        return self.prices.collective(kind, own=own, narrow_share=self._narrow_share if own else 0.0)
+        return self.cost_model.collective(kind, own=own, narrow_share=self._narrow_share if own else 0.0)
 
     def hold_scratch(self, step: StepBuilder, reduction: Collective) -> None:
         """What a deterministic reduction allocates under NCCL while it runs. Gloo's buffers are resident."""
@@ -287,14 +287,14 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
         return False
 
     def collectives(
-        self, kind: CollectiveRole, price: Price, sizes_bytes: ArrayLike, issue_s: float = 0.0
+        self, kind: CollectiveRole, cost: CollectiveCost, sizes_bytes: ArrayLike, issue_s: float = 0.0
     ) -> list[Collective]:
-        durations = [column.tolist() for column in price.durations(sizes_bytes)]
+        durations = [column.tolist() for column in cost.durations(sizes_bytes)]
         return list(map(Collective, repeat(kind), repeat(self.network), *durations, repeat(issue_s)))
 
-    def small_collective(self, label: str, size_bytes: float, price: Price | None = None) -> Collective:
+    def small_collective(self, label: str, size_bytes: float, cost: CollectiveCost | None = None) -> Collective:
         """Communication beside the gradients and weights, priced as an all-reduce: by default the backend's own."""
-        [collective] = self.collectives("exchange", price or self.prices.collective("all_reduce"), [size_bytes])
+        [collective] = self.collectives("exchange", cost or self.cost_model.collective("all_reduce"), [size_bytes])
         collective.label = label
         return collective
 

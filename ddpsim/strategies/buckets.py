@@ -8,8 +8,8 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from typing_extensions import Self
 
+from ddpsim.costs.cost_model import CollectiveCost
 from ddpsim.costs.microbatch_split import split_microbatches
-from ddpsim.costs.prices import Price
 from ddpsim.data.buckets import BucketOrder, Layout
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
@@ -58,10 +58,10 @@ class BucketStrategy(Strategy[_BucketSettings, Layout]):
 
     @abstractmethod
     def link_queues(self) -> list[LinkQueue]:
-        """The step's communication in the textbook model, whose best cuts are where the planner starts."""
+        """The step's communication in the alpha-beta model, whose best cuts are where the planner starts."""
 
     @property
-    def is_textbook(self) -> bool:
+    def is_alpha_beta(self) -> bool:
         """Whether its one link queue is the whole truth, so that the best cuts for that are the best."""
         return False
 
@@ -107,8 +107,8 @@ class BucketStrategy(Strategy[_BucketSettings, Layout]):
                 work_s, issue_s, lead_s = (share * seconds for seconds in self._earlier_microbatches)
                 step.compute("accumulation", work_s, issue_s, busy_share=self.busy_share).lead_s = lead_s
             if after is not None:
-                price, done = self.prices.collective("reduce_scatter", own=True), after
-                rounds += self.collectives("reduction", price, [self._partial_sum_bytes])
+                cost, done = self.cost_model.collective("reduce_scatter", own=True), after
+                rounds += self.collectives("reduction", cost, [self._partial_sum_bytes])
                 step.launch(rounds[-1])
                 step.hold_meanwhile("buckets", self._partial_sum_bytes)
         return rounds
@@ -135,10 +135,12 @@ class BucketStrategy(Strategy[_BucketSettings, Layout]):
         each = [np.maximum.accumulate(points[direction]) for points in by_dtype]
         return np.concatenate([points[direction] for points in each])
 
-    def link_queue(self, price: Price, ready_s: Floats, end_s: float, dtype: str | None, **rest: Any) -> LinkQueue:
+    def link_queue(
+        self, cost: CollectiveCost, ready_s: Floats, end_s: float, dtype: str | None, **rest: Any
+    ) -> LinkQueue:
         """`ready_s` has a time for each gradient, which travels in `dtype`. Minor dtypes' traffic is spread evenly."""
         order = self.order
         sizes = self.sizes[order.counted]
         share = cast_ratio(dtype, order.dtypes[order.largest_dtype])
         share *= order.shared_offsets[-1] / max(float(sizes.sum()), 1)
-        return LinkQueue(price, sizes, ready_s[order.counted], end_s, share, self.busy_share, **rest)
+        return LinkQueue(cost, sizes, ready_s[order.counted], end_s, share, self.busy_share, **rest)

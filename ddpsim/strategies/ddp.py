@@ -191,7 +191,7 @@ class Ddp(BucketStrategy[DdpSettings]):
 
     def __init__(self, workload: Workload, cluster: Cluster, settings: DdpSettings, **options: Any) -> None:
         super().__init__(workload, cluster, settings, **options)
-        costs, count = self.prices.ddp, len(workload.gradients)
+        costs, count = self.cost_model.ddp, len(workload.gradients)
         self._used = workload.columns.used
         self._used_bytes = int(self.sizes @ self._used)
 
@@ -295,7 +295,9 @@ class Ddp(BucketStrategy[DdpSettings]):
         launch_s, issue_s = self.clocks(0.0, self._launch_s)
         launches_s: Floats | float = launch_s
         if self._bucket_passes:
-            launches_s = launches_s + self._bucket_passes * self.prices.ddp.copy_in.over(edges.sums(self.running_bytes))
+            launches_s = launches_s + self._bucket_passes * self.cost_model.ddp.copy_in.over(
+                edges.sums(self.running_bytes)
+            )
         if self.busy_share < 1:
             launches_s = launches_s + (1 - self.busy_share) * self.all_reduce.contention.waiting_lost.over(sent_bytes)
         all_reduces = self.collectives("reduction", self.all_reduce, sent_bytes, issue_s)
@@ -308,7 +310,7 @@ class Ddp(BucketStrategy[DdpSettings]):
         """For each bucket, on the device and on the host."""
         device_s, host_s = map(edges.sums, self._running_backs_s)
         if self.settings.compression:
-            device_s += self.prices.ddp.copy_back.over(edges.sums(self.running_bytes))
+            device_s += self.cost_model.ddp.copy_back.over(edges.sums(self.running_bytes))
         return device_s, host_s
 
     @cached_property
@@ -326,8 +328,8 @@ class Ddp(BucketStrategy[DdpSettings]):
         ]
 
     @property
-    def is_textbook(self) -> bool:
-        contention, costs = self.all_reduce.contention, self.prices.ddp
+    def is_alpha_beta(self) -> bool:
+        contention, costs = self.all_reduce.contention, self.cost_model.ddp
         disturbed = contention.delay or contention.compute_lost or contention.compute_lost_share
         copied = self._launch_s or costs.copy_in or costs.copy_back or costs.copy_launch_s or contention.waiting_lost
         irregular = (

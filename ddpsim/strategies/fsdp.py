@@ -9,22 +9,21 @@ hold the same shard also all-reduce it. On a CPU, FSDP2 overlaps nothing.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
-from typing import Any, ClassVar
+from typing import Any
 
-from ddpsim.costs.prices import Group, Price
-from ddpsim.data.checks import MAX_RANKS, check_count
+from ddpsim.costs.cost_model import CollectiveCost, Group
 from ddpsim.data.cluster import Cluster, placement_of
 from ddpsim.data.overheads import CollectiveKind, UnitCosts
 from ddpsim.data.plan import YOUR_SETTING
-from ddpsim.data.settings import COMPRESSED_DTYPES, FloatType, Settings
 from ddpsim.data.workload import Workload, cast_ratio
 from ddpsim.errors import InputError
 from ddpsim.simulator.fast_engine import step_seconds
 from ddpsim.simulator.schedule import Collective, CollectiveRole, Schedule, Stream
 from ddpsim.strategies.base import NORM_BYTES, Aim, Keywords, Strategy
+from ddpsim.strategies.fsdp_settings import FsdpSettings
 from ddpsim.strategies.fsdp_units import FsdpUnit, Unit, measured_units, spelled_units, unit_choices, workload_units
 from ddpsim.strategies.passes import Change, StepBuilder
 
@@ -33,141 +32,7 @@ _SEARCHED = ("units", "shard_size", "reshard_after_forward", "forward_prefetch",
 _SEARCHED_IN_A_SCRIPT = ("units", "reshard_root", "forward_prefetch", "backward_prefetch")
 """What can be set on a model that is sharded already. Of the units, that is only whether each one reshards."""
 _MOST_SHARD_SIZES, _MOST_KEPT_COUNTS = 5, 16
-_UNITS_BY_NAME = "units = [[model.get_submodule(name) for name in unit] for unit in names]"
 _FREE = UnitCosts(unit_s=0.0, parameter_s=0.0, optimizer_s=0.0, looping_optimizer_s=0.0, clip_s=0.0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FsdpSettings(Settings):
-    """FSDP2's `fully_shard`."""
-
-    strategy = "fsdp"
-    shown = ("deterministic", "shard_size", "param_dtype", "reduce_dtype")
-    saved_types: ClassVar[Mapping[str, Any]] = {"units": tuple[FsdpUnit, ...]}
-
-    deterministic: bool = False
-    reshard_after_forward: bool | None = None
-    shard_size: int | None = None
-    """The ranks that share one copy of the model; by default all."""
-    param_dtype: FloatType | None = None
-    reduce_dtype: FloatType | None = None
-    broadcast_buffers: bool | None = None
-    """As under DDP. With False, each rank keeps its own buffers."""
-    units: tuple[FsdpUnit, ...] | None = None
-    """In forward order, by default one for each repeated block. The root takes the rest, and is not listed."""
-    forward_prefetch: int = 0
-    """How many of the following units each one gathers early by `set_modules_to_forward_prefetch`."""
-    backward_prefetch: int = 1
-    """Likewise in backward, where one is FSDP2's own behaviour."""
-    reshard_root: bool = False
-    """Whether the root too is resharded after forward, only to be gathered again at once."""
-    reduce_every_microbatch: bool = True
-    """False is `set_requires_gradient_sync(False)` for all but the last, which holds whole gradients meanwhile."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_switches("reshard_after_forward", "broadcast_buffers", "reshard_root", "reduce_every_microbatch")
-        if self.shard_size is not None:
-            check_count("shard_size", self.shard_size, low=1, high=MAX_RANKS)
-        self.check_dtypes("param_dtype", "reduce_dtype")
-        if self.units is not None:
-            if not isinstance(self.units, list | tuple) or not all(isinstance(u, FsdpUnit) for u in self.units):
-                raise InputError(f"units is {self.units!r:.60}; leave it out, and let ddpsim.plan choose them")
-            object.__setattr__(self, "units", tuple(self.units))
-        check_count("forward_prefetch", self.forward_prefetch, high=64)
-        check_count("backward_prefetch", self.backward_prefetch, low=1, high=64)
-
-    @classmethod
-    def taken(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """Where the others compress their gradients, FSDP2 reduces in that dtype."""
-        own = super().taken(keywords)
-        if keywords.get("compression") in tuple(COMPRESSED_DTYPES) and not own.get("reduce_dtype"):
-            own["reduce_dtype"] = COMPRESSED_DTYPES[keywords["compression"]]
-        return own
-
-    @property
-    def reshards(self) -> list[bool]:
-        """For each of the `units`."""
-        common = self.reshard_after_forward
-        return [unit.reshard_after_forward if common is None else common for unit in self.units or ()]
-
-    def for_workload(self, workload: Workload) -> "FsdpSettings":
-        """A job that was recorded under FSDP2 starts from its own setting."""
-        if (own := workload.sharding) is None or self.units is not None:
-            return super().for_workload(workload)
-        keywords = {key: value for key, value in vars(own).items() if key not in ("strategy", "reshards", "measured_s")}
-        pairs = zip(own.units, own.reshards, strict=True)
-        keywords["units"] = [FsdpUnit(modules=modules, reshard_after_forward=each) for modules, each in pairs]
-        return Settings.for_workload(self.with_defaults(keywords), workload)
-
-    def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
-        """Stock PyTorch, which has no deterministic mode."""
-        if self.deterministic:
-            return super().code(workload, buckets, world_size)
-        if self.keeps_units_of(workload):
-            return self._code_for_a_sharded_model(workload)
-        shard_size, device = self.shard_size or world_size, "cpu" if workload.device == "cpu" else "cuda"
-        dtypes = {"param_dtype": self.param_dtype, "reduce_dtype": self.reduce_dtype}
-        policy = ", ".join(f"{key}=torch.{dtype}" for key, dtype in dtypes.items() if dtype)
-        shape = f"({world_size},)"
-        if shard_size < world_size:
-            shape = f'({world_size // shard_size}, {shard_size}), mesh_dim_names=("replicate", "shard")'
-        common = "mesh=mesh, mp_policy=policy" if policy else "mesh=mesh"
-        lines = ["import torch"] if policy else []
-        lines += [
-            "from torch.distributed.device_mesh import init_device_mesh",
-            f"from torch.distributed.fsdp import {'MixedPrecisionPolicy, ' if policy else ''}fully_shard",
-            "",
-            f'mesh = init_device_mesh("{device}", {shape})',
-        ]
-        if policy:
-            lines.append(f"policy = MixedPrecisionPolicy({policy})")
-        if self.units:
-            lines += [
-                f"names = {spelled_units(self.units)}",
-                _UNITS_BY_NAME,
-                "for unit in units:",
-                f"    fully_shard(unit, {common}, reshard_after_forward={self.reshard_after_forward is not False})",
-            ]
-        lines.append(f"fully_shard(model, {common})  # make the optimizer after this")
-        return "\n".join([*lines, *self._prefetching_code(0, 1)])
-
-    def keeps_units_of(self, workload: Workload) -> bool:
-        """Whether the job was recorded under FSDP2, and these settings leave its calls of `fully_shard` as they are."""
-        if (own := workload.sharding) is None or self.deterministic:
-            return False
-        same = all(getattr(self, key) == getattr(own, key) for key in ("shard_size", "param_dtype", "reduce_dtype"))
-        return same and tuple(unit.modules for unit in self.units or ()) == own.units
-
-    def _code_for_a_sharded_model(self, workload: Workload) -> str:
-        own = workload.sharding
-        assert own is not None
-        lines = self._prefetching_code(own.forward_prefetch, own.backward_prefetch)
-        for reshards in (False, True):
-            changed = [k for k, each in enumerate(self.reshards) if each == reshards != own.reshards[k]]
-            is_tail = changed == list(range(len(own.units)))[-len(changed) :]
-            if changed:
-                which = f"units[{changed[0]}:]".replace("[0:]", "") if is_tail else f"[units[k] for k in {changed}]"
-                lines += [f"for unit in {which}:", f"    unit[0].set_reshard_after_forward({reshards}, recurse=False)"]
-        if lines:
-            lines = [f"names = {spelled_units(self.units or ())}", _UNITS_BY_NAME, *lines]
-        if self.reshard_root != own.reshard_root:
-            lines.append(f"model.set_reshard_after_forward({self.reshard_root}, recurse=False)")
-        return "\n".join(["# after your calls of fully_shard" if lines else "# keep fully_shard as it is", *lines])
-
-    def _prefetching_code(self, forward: int, backward: int) -> list[str]:
-        """From these counts to the settings' own."""
-        prefetches = [
-            f"    unit.set_modules_to_{direction}_prefetch(firsts{following}[:{count}])"
-            for direction, following, count, usual in (
-                ("forward", "[k + 1 :]", self.forward_prefetch, forward),
-                ("backward", "[:k][::-1]", self.backward_prefetch, backward),
-            )
-            if count != usual
-        ]
-        if not self.units or not prefetches:
-            return []
-        return ["firsts = [unit[0] for unit in units]", "for k, unit in enumerate(firsts):", *prefetches]
 
 
 class Fsdp(Strategy[FsdpSettings, None]):
@@ -195,19 +60,19 @@ class Fsdp(Strategy[FsdpSettings, None]):
         self.shard_size = settings.shard_size or world_size
         if world_size % self.shard_size:
             raise InputError(f"shard_size is {self.shard_size}; choose one that divides the {world_size} ranks")
-        shards, copies = Group(self.shard_size), Group(world_size // self.shard_size, stride=self.shard_size)
-        self.all_gather = self.prices.collective("all_gather", group=shards)
+        shards, replicas = Group(self.shard_size), Group(world_size // self.shard_size, stride=self.shard_size)
+        self.all_gather = self.cost_model.collective("all_gather", group=shards)
         # The fixed-order sum runs over all ranks at once.
         self.reduce_scatter = (
-            self.reduction_price("reduce_scatter", own=True)
+            self.reduction_cost("reduce_scatter", own=True)
             if settings.deterministic
-            else self.prices.collective("reduce_scatter", group=shards)
+            else self.cost_model.collective("reduce_scatter", group=shards)
         )
-        self.between_copies = self.prices.collective("all_reduce", group=copies) if copies.size > 1 else None
-        self.network, self._second_network = Stream("shards"), Stream("copies")
+        self.between_replicas = self.cost_model.collective("all_reduce", group=replicas) if replicas.size > 1 else None
+        self.network, self._second_network = Stream("shards"), Stream("replicas")
         self._overlaps = cluster.backend != "gloo" and workload.device != "cpu"
         self._shards_inside_nodes = self.shard_size == placement_of(cluster, world_size).node_size
-        self._costs = self.prices.ddp.units or (UnitCosts() if self.prices.ddp.launch_s else _FREE)
+        self._costs = self.cost_model.ddp.units or (UnitCosts() if self.cost_model.ddp.launch_s else _FREE)
 
         self.units = workload_units(workload) if settings.units is None else settings.units
         self._root, *units = measured_units(
@@ -353,19 +218,21 @@ class Fsdp(Strategy[FsdpSettings, None]):
         reduction = self._launch(step, "reduction", self.reduce_scatter, unit, unit.reduced_bytes)
         self.hold_scratch(step, reduction)
         reduction.params, reduction.size_bytes = tuple(unit.trained), unit.gradient_bytes
-        if self.between_copies is None:
+        if self.between_replicas is None:
             return [reduction]
-        across = self._launch(step, "reduction", self.between_copies, unit, unit.reduced_bytes // self.shard_size)
+        across = self._launch(step, "reduction", self.between_replicas, unit, unit.reduced_bytes // self.shard_size)
         across.stream, across.after = self._second_network, (reduction,)
         if self._shards_inside_nodes:  # then this is the only traffic between nodes
             across.link_s = 0.0
         return [reduction, across]
 
-    def _launch(self, step: StepBuilder, kind: CollectiveRole, price: Price, unit: Unit, sent_bytes: int) -> Collective:
-        work_s, issue_s = self.clocks(0.0, price.launch_s * bool(unit.count))
-        [collective] = self.collectives(kind, price, [sent_bytes], issue_s)
+    def _launch(
+        self, step: StepBuilder, kind: CollectiveRole, cost: CollectiveCost, unit: Unit, sent_bytes: int
+    ) -> Collective:
+        work_s, issue_s = self.clocks(0.0, cost.launch_s * bool(unit.count))
+        [collective] = self.collectives(kind, cost, [sent_bytes], issue_s)
         collective.sent_bytes = sent_bytes
-        if not unit.count or (self.shard_size == 1 and price is not self.between_copies):
+        if not unit.count or (self.shard_size == 1 and cost is not self.between_replicas):
             collective.make_instant()
         if work_s:
             step.compute("copy", work_s, label="launch")
@@ -380,7 +247,7 @@ class Fsdp(Strategy[FsdpSettings, None]):
     def _copy(self, step: StepBuilder, unit: Unit, size_bytes: int, label: str, python_share: float = 0.5) -> None:
         """A pass over the bytes, with its share of the collective's Python. A gather has two passes."""
         python_s = self._python_s([unit]) * python_share
-        copy_s = self.prices.ddp.copy_in.at(size_bytes) * self._costs.copies if unit.count else 0.0
+        copy_s = self.cost_model.ddp.copy_in.at(size_bytes) * self._costs.copies if unit.count else 0.0
         step.compute("copy", *self.clocks(copy_s, python_s), label)
 
     def _python_s(self, units: Sequence[Unit]) -> float:
@@ -390,7 +257,7 @@ class Fsdp(Strategy[FsdpSettings, None]):
         gradients = self._backward.allocations(GRADIENTS, self.cast_sizes(self.settings.param_dtype))
         return self.activations(self._backward, self.settings.param_dtype) + gradients
 
-    def collective_prices(self) -> dict[CollectiveKind, Price]:
+    def collective_costs(self) -> dict[CollectiveKind, CollectiveCost]:
         return {"reduce_scatter": self.reduce_scatter, "all_gather": self.all_gather}
 
     def wire_share(self, dtype: str) -> float:

@@ -1,4 +1,4 @@
-"""The textbook model of overlap: gradients become ready at fixed times, and buckets of them queue for one link.
+"""The alpha-beta model of overlap: gradients become ready at fixed times, and buckets of them queue for one link.
 
 It leaves out how collectives and compute slow each other, but its best buckets can be found exactly. So it is the
 answer on a cluster that gives only a cost law, and elsewhere the place where the search starts. It also gives the
@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ddpsim.costs.prices import Price
+from ddpsim.costs.cost_model import CollectiveCost
 from ddpsim.data.buckets import Cuts
 from ddpsim.data.curve import Floats
 
@@ -26,7 +26,7 @@ class LinkQueue:
 
     def __init__(
         self,
-        price: Price,
+        cost: CollectiveCost,
         sizes_bytes: Floats,
         ready_s: Floats,
         end_s: float,
@@ -34,7 +34,7 @@ class LinkQueue:
         busy_share: float,
         back_s: Floats | None = None,
     ) -> None:
-        self.price, self.end_s, self.wire_share, self.busy_share = price, end_s, wire_share, busy_share
+        self.cost, self.end_s, self.wire_share, self.busy_share = cost, end_s, wire_share, busy_share
         self.count = len(sizes_bytes)
         self.offsets = np.concatenate([[0.0], np.cumsum(sizes_bytes)])
         self.ready_s = np.concatenate([[0.0], np.maximum.accumulate(ready_s)])
@@ -44,14 +44,14 @@ class LinkQueue:
         if back_s is not None:
             self.back_s[:-1] = np.cumsum(back_s[::-1])[::-1]
 
-    def cost(self, slowdown: float = 1.0) -> Callable[[Floats], Floats]:
+    def seconds_for(self, slowdown: float = 1.0) -> Callable[[Floats], Floats]:
         """What a bucket adds to the queue: its share of the link, or of the lanes where they are the limit."""
-        times, contention, share = self.price.times, self.price.contention, self.wire_share * slowdown
+        times, contention, share = self.cost.times, self.cost.contention, self.wire_share * slowdown
         if contention.lanes == 1 and not contention.delay:
             return times.over if share == 1 else lambda sizes: times.over(sizes * share)
         curves = (times, contention.hidden, contention.delay)
         knots = np.unique([0, 2**40, *(size for each in curves for size, _ in each.points)]).astype(np.float64)
-        idle_s, busy_s, link_s, _ = self.price.durations(knots)
+        idle_s, busy_s, link_s, _ = self.cost.durations(knots)
         costs_s = np.maximum(link_s, (idle_s + self.busy_share * (busy_s - idle_s)) / contention.lanes)
         return lambda sizes: np.interp(sizes * share, knots, costs_s)
 
@@ -60,8 +60,8 @@ class LinkQueue:
         """Roughly how much longer compute takes beside the collectives."""
         if not self.end_s:
             return 1.0
-        contention, total_bytes = self.price.contention, float(self.offsets[-1]) * self.wire_share
-        link_s = self.price.times.at(total_bytes)
+        contention, total_bytes = self.cost.contention, float(self.offsets[-1]) * self.wire_share
+        link_s = self.cost.times.at(total_bytes)
         lost_s = contention.compute_lost.at(total_bytes) + contention.compute_lost_share * link_s
         return 1 + self.busy_share * lost_s / max(link_s, self.end_s)
 
@@ -78,7 +78,7 @@ class LinkQueue:
 
     def mg_wfbp_cuts(self) -> Cuts:
         """Merges a gradient into the next when waiting for that one costs less than one latency."""
-        curve, ready_s, offsets = self.price.times, self.ready_s.tolist(), self.offsets.tolist()
+        curve, ready_s, offsets = self.cost.times, self.ready_s.tolist(), self.offsets.tolist()
         cuts, link_free_s, latency_s = [0], 0.0, curve.floor_s
         alone_s = curve.over(np.diff(self.offsets) * self.wire_share).tolist()
         for j in range(1, self.count):
@@ -100,10 +100,10 @@ class Partition:
     def __init__(
         self, queue: LinkQueue, allowed: NDArray[np.intp], *, slowdown: float = 1.0, stretch: float = 1.0
     ) -> None:
-        self._cost, self._allowed = queue.cost(slowdown), allowed
+        self._seconds, self._allowed = queue.seconds_for(slowdown), allowed
         self._offsets, self._back_s = queue.offsets[allowed], queue.back_s[allowed]
         self._ready_s = queue.ready_s[allowed] * stretch
-        self._costs_s = self._cost(self._offsets[:, None] - self._offsets) if len(allowed) <= _AT_ONCE else None
+        self._costs_s = self._seconds(self._offsets[:, None] - self._offsets) if len(allowed) <= _AT_ONCE else None
         self._finish_s = np.zeros(len(allowed))
         for j in range(1, len(allowed)):
             finishes_s = self._options(j)[0]
@@ -128,23 +128,23 @@ class Partition:
 
     def _options(self, j: int) -> tuple[Floats, Floats]:
         known_s = self._costs_s
-        costs_s = self._cost(self._offsets[j] - self._offsets[:j]) if known_s is None else known_s[j, :j]
+        costs_s = self._seconds(self._offsets[j] - self._offsets[:j]) if known_s is None else known_s[j, :j]
         return np.maximum(self._finish_s[:j], self._ready_s[j]) + costs_s, costs_s
 
 
-def earliest_finish_s(price: Price, ready_s: Floats, sent_bytes: Floats) -> float:
+def earliest_finish_s(cost: CollectiveCost, ready_s: Floats, sent_bytes: Floats) -> float:
     """Whatever the buckets, the link must still carry each gradient and all later ones once that one is ready."""
     order = np.argsort(ready_s, kind="stable")
     left_bytes = np.cumsum(sent_bytes[order][::-1])[::-1]
-    return float((ready_s[order] + _least_link_seconds(price, left_bytes)).max())
+    return float((ready_s[order] + _least_link_seconds(cost, left_bytes)).max())
 
 
-def _least_link_seconds(price: Price, sizes_bytes: Floats) -> Floats:
+def _least_link_seconds(cost: CollectiveCost, sizes_bytes: Floats) -> Floats:
     """However these bytes are split, they take at least as long as any rising line under the cost curve."""
-    contention, total_bytes = price.contention, max(sizes_bytes.max(), 1.0)
-    curves = (price.times, contention.hidden)
+    contention, total_bytes = cost.contention, max(sizes_bytes.max(), 1.0)
+    curves = (cost.times, contention.hidden)
     knots = np.unique([0.0, total_bytes, *(min(size, total_bytes) for c in curves for size, _ in c.points)])
-    idle_s = price.times.over(knots)
+    idle_s = cost.times.over(knots)
     least_s = np.zeros_like(sizes_bytes)
     # The link's cost is the larger of two curves that are straight between the knots; bound each on its own.
     for cost_s in (idle_s / contention.lanes, idle_s - contention.hidden.over(knots) * (contention.lanes > 1)):

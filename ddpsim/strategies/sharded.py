@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsim.costs.prices import Price
+from ddpsim.costs.cost_model import CollectiveCost
 from ddpsim.data.buckets import Edges, Layout, bucket_names
 from ddpsim.data.cluster import Cluster
 from ddpsim.data.curve import Floats
@@ -103,9 +103,9 @@ class Sharded(BucketStrategy[ShardedSettings]):
         if settings.cap_kwargs:
             self.searched = ()
         # Gloo's own reduce-scatter sends as much as an all-reduce, so there the step never uses it.
-        costs, own = self.prices.ddp, settings.deterministic or cluster.backend == "gloo"
-        self.reduce_scatter = self.reduction_price("reduce_scatter", own=own)
-        self.all_gather = self.prices.collective("all_gather", own=own)
+        costs, own = self.cost_model.ddp, settings.deterministic or cluster.backend == "gloo"
+        self.reduce_scatter = self.reduction_cost("reduce_scatter", own=own)
+        self.all_gather = self.cost_model.collective("all_gather", own=own)
         self.network = Stream("network", self.reduce_scatter.contention.lanes)
 
         guard_s = costs.python_hook_s if settings.overlap_gathers else 0.0
@@ -144,7 +144,9 @@ class Sharded(BucketStrategy[ShardedSettings]):
 
         # 1. Each rank updates its shard in parts, and gathers each part's buckets, in the reverse of their order.
         update_s, issue_s = self.update_s("optimizer", self._share)
-        update_s += self.prices.ddp.copy_in.at(self._master_bytes) if self._master_bytes else 0.0  # into the weights
+        update_s += (
+            self.cost_model.ddp.copy_in.at(self._master_bytes) if self._master_bytes else 0.0
+        )  # into the weights
         shares = sizes / sizes.sum() if sizes.any() else sizes + 1 / len(sizes)
         for part in self._parts(shares):
             share = float(shares[part].sum())
@@ -234,7 +236,7 @@ class Sharded(BucketStrategy[ShardedSettings]):
         return float(whole_bytes * min(self._share * buckets_bytes.max() / max(self.sizes.max(), 1), 1))
 
     def _collectives(
-        self, kind: CollectiveRole, price: Price, edges: Edges, sent_bytes: Floats
+        self, kind: CollectiveRole, cost: CollectiveCost, edges: Edges, sent_bytes: Floats
     ) -> tuple[list[Collective], Floats]:
         """One for each bucket, and how long launching each holds up the compute stream."""
         if not self._cuts_tensors:  # the owner of the largest tensor sends or receives it whole, for every other rank
@@ -242,9 +244,9 @@ class Sharded(BucketStrategy[ShardedSettings]):
                 self.running_bytes
             ).clip(1)
             sent_bytes = sent_bytes * (self.cluster.world_size * largest_share).clip(1)
-        launch_s, issue_s = self.clocks(0.0, price.launch_s + (kind == "reduction") * self.prices.ddp.copy_launch_s)
-        launches_s = launch_s + (1 - self.busy_share) * price.contention.waiting_lost.over(sent_bytes)
-        return self.collectives(kind, price, sent_bytes, issue_s), launches_s
+        launch_s, issue_s = self.clocks(0.0, cost.launch_s + (kind == "reduction") * self.cost_model.ddp.copy_launch_s)
+        launches_s = launch_s + (1 - self.busy_share) * cost.contention.waiting_lost.over(sent_bytes)
+        return self.collectives(kind, cost, sent_bytes, issue_s), launches_s
 
     def _parts(self, shares: Floats) -> list[slice]:
         """The buckets of each part of the update, from the last bucket to the first."""
@@ -255,7 +257,7 @@ class Sharded(BucketStrategy[ShardedSettings]):
 
     # What the planner asks.
 
-    def collective_prices(self) -> dict[CollectiveKind, Price]:
+    def collective_costs(self) -> dict[CollectiveKind, CollectiveCost]:
         return {"reduce_scatter": self.reduce_scatter, "all_gather": self.all_gather}
 
     def link_queues(self) -> list[LinkQueue]:

@@ -167,7 +167,8 @@ def _halves_table(cluster: Cluster) -> Table:
             for size in _SHOWN_SIZES_BYTES
         ],
         text_columns=(),
-        caption="Sizes are of the whole tensor." + " Assumed times are derived from the all-reduce's." * bool(derived),
+        caption="Sizes are of the whole tensor."
+        + (" Assumed times are derived from the all-reduce's." if derived else ""),
     )
 
 

@@ -20,7 +20,7 @@ from ddpsim.strategies.simulation import timeline_of
 from ddpsim.units import MIB
 from ddpsim.views.describe_results import describe_plan
 from ddpsim.views.description import Description, counted
-from ddpsim.views.figures import rivals_and_plan, usual_world_sizes
+from ddpsim.views.figures import baselines_and_plan, usual_world_sizes
 from ddpsim.views.html import render
 from ddpsim.views.timeline_figure import timelines
 
@@ -109,7 +109,7 @@ def explore(
 
 
 def _figure(plan: Plan, cap_mb: float | None) -> Figure:
-    steps, ranks = rivals_and_plan(plan).values(), counted(plan.cluster.world_size, "rank")
+    steps, ranks = baselines_and_plan(plan).values(), counted(plan.cluster.world_size, "rank")
     if cap_mb is None:
         return timelines(*steps, title=f"DDP and the plan on {ranks}")
     chosen = timeline_of(plan, bucket_cap_mb=cap_mb)

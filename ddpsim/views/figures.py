@@ -49,7 +49,7 @@ def figure_of(value: object) -> Figure:
             title = (
                 "DDP's default above the plan" if value.strategy == BASELINE else f"DDP above the {value.strategy} plan"
             )
-            return timelines(*rivals_and_plan(value).values(), title=title)
+            return timelines(*baselines_and_plan(value).values(), title=title)
         case Validation():
             return _predicted_above_measured(value)
         case Advice():
@@ -57,14 +57,14 @@ def figure_of(value: object) -> Figure:
     raise TypeError(f"ddpsim cannot draw a {type(value).__name__}")
 
 
-def rivals_and_plan(plan: Plan) -> dict[str, Timeline]:
+def baselines_and_plan(plan: Plan) -> dict[str, Timeline]:
     """DDP's default, the best DDP plan if this one is of another strategy, and the plan."""
-    rivals = [each.name for each in plan.baselines if each.name in (DEFAULT, BEST_DDP)]
-    return {name: timeline_of(plan, name) for name in rivals} | {PLAN: timeline_of(plan)}
+    baselines = [each.name for each in plan.baselines if each.name in (DEFAULT, BEST_DDP)]
+    return {name: timeline_of(plan, name) for name in baselines} | {PLAN: timeline_of(plan)}
 
 
 def cap_curve(plan: Plan) -> Figure:
-    """Step time against `bucket_cap_mb` under the plan's strategy, with its rivals, the plan and the lower bound.
+    """Step time against `bucket_cap_mb` under the plan's strategy, with its baselines, the plan and the lower bound.
 
     Example:
         ddpsim.figures.cap_curve(plan)
@@ -72,10 +72,10 @@ def cap_curve(plan: Plan) -> Figure:
     check_type("plan", plan, Plan)
     if not isinstance(plan.settings, BucketSettings):
         raise InputError(f"the {plan.strategy!r} strategy has no bucket cap; draw plan.figure() instead")
-    rivals = [each for each in plan.baselines if each.name in LAYOUT_MARKERS or each.strategy != BASELINE]
+    baselines = [each for each in plan.baselines if each.name in LAYOUT_MARKERS or each.strategy != BASELINE]
     marked = {
         each.name: max(plan.settings.with_caps(**each.cap_kwargs).caps_bytes[-1], 1)
-        for each in rivals
+        for each in baselines
         if each.strategy == plan.strategy
     }
     total_bytes = max(plan.workload.size_bytes, 1)
@@ -91,8 +91,10 @@ def cap_curve(plan: Plan) -> Figure:
     ]
     curve = {"x": caps, "y": [s * MS for s in times_s], "mode": "lines", "line": {"color": style.GREY}}
     traces = [curve | {"name": "one cap for all buckets", **style.hovering(hovers)}]
-    # A rival of another strategy has no place on this curve, so it is a level too.
-    levels = {each.name: each.step_s for each in rivals if each.name not in (*marked, BEST_CAP)} | {PLAN: plan.step_s}
+    # A baseline of another strategy has no place on this curve, so it is a level too.
+    levels = {each.name: each.step_s for each in baselines if each.name not in (*marked, BEST_CAP)} | {
+        PLAN: plan.step_s
+    }
     lines = {name: {"color": LAYOUT_MARKERS[name]["color"], "dash": "dash"} for name in levels}
     lines[LOWER_BOUND], levels[LOWER_BOUND] = {"color": style.INK, "dash": "dot", "width": 1.5}, plan.lower_bound_s
     for name, step_s in levels.items():
@@ -124,7 +126,7 @@ def scaling_curve(plan: Plan, world_sizes: Iterable[int] | None = None) -> Figur
     """
     check_type("plan", plan, Plan)
     sizes = _sizes(plan.cluster, world_sizes)
-    steps = [rivals_and_plan(_replanned(plan, plan.cluster.resized(size))) for size in sizes]
+    steps = [baselines_and_plan(_replanned(plan, plan.cluster.resized(size))) for size in sizes]
     bands, lines, lowest, highest = [], [], 100.0, 100.0
     for name in steps[0]:
         marker = LAYOUT_MARKERS[name]

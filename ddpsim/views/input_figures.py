@@ -132,8 +132,8 @@ def _curves_of_cluster(cluster: Cluster) -> dict[CollectiveKind, Curve]:
 
 def _curves_of_plan(plan: Plan) -> dict[CollectiveKind, Curve]:
     """The reduction comes first."""
-    prices = strategy_for(plan.workload, plan.cluster, plan.settings).collective_prices()
-    return {kind: price.times for kind, price in prices.items()}
+    costs = strategy_for(plan.workload, plan.cluster, plan.settings).collective_costs()
+    return {kind: cost.times for kind, cost in costs.items()}
 
 
 def _measurements(cluster: Cluster, drawn: Curve) -> list[Spec]:

@@ -25,7 +25,7 @@ from ddpsim.units import format_bytes, format_seconds
 from ddpsim.views import style
 from ddpsim.views.description import counted, format_range
 from ddpsim.views.style import MS, Spec, literal
-from ddpsim.views.tracks import Collective, collectives_of, memory_over_time
+from ddpsim.views.tracks import BucketOnTrack, collectives_of, memory_over_time
 
 _KINDS = {
     "accumulation": ("earlier microbatches", style.PALE_BLUE),
@@ -81,7 +81,7 @@ def timelines(*steps: Timeline, title: str = "Where the time goes") -> Figure:
         raise InputError("there is nothing to draw; give at least one Timeline, as ddpsim.simulate returns")
     for step in steps:
         check_type("a step to draw", step, Timeline)
-    names = [["host"] * bool(step.host_spans) + ["compute", "network"] for step in steps]
+    names = [["host", "compute", "network"] if step.host_spans else ["compute", "network"] for step in steps]
     *tops, bottom = accumulate((len(each) + _HEADING_ROWS for each in names), initial=0.0)
     rows = [{name: top + 1 + i for i, name in enumerate(each)} for top, each in zip(tops, names, strict=True)]
     bars = [bar for step, own in zip(steps, rows, strict=True) for bar in _bars(step, own)]
@@ -213,7 +213,7 @@ def _timed_bar(kind: str, start_s: float, end_s: float, label: str = "") -> _Bar
     return _Bar(kind, start_s, end_s, f"{hover}<br>{literal(label)}" if label else hover)
 
 
-def _hover(collective: Collective) -> str:
+def _hover(collective: BucketOnTrack) -> str:
     bucket = collective.bucket
     ready, start, end = map(format_seconds, (bucket.ready_s, bucket.start_s, bucket.end_s))
     names = [literal(name) for name in bucket.params[:_HOVER_NAMES]]

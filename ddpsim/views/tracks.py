@@ -17,7 +17,7 @@ _ROUNDING_S = 1e-12
 _HOST, _COMPUTE, _EXPOSED, _FIRST_LANE = 0, 1, 2, 3
 
 
-class Collective(NamedTuple):
+class BucketOnTrack(NamedTuple):
     kind: CollectiveKind
     name: str
     bucket: Bucket
@@ -25,11 +25,11 @@ class Collective(NamedTuple):
     """Collectives that run at the same time are in different lanes."""
 
 
-def collectives_of(timeline: Timeline) -> list[Collective]:
+def collectives_of(timeline: Timeline) -> list[BucketOnTrack]:
     """The reductions and then the gathers, each in launch order and in the first lane that is free when it starts."""
     reduction = STRATEGIES[timeline.strategy].reduction
-    found = [Collective(reduction, f"bucket {i}", bucket, 0) for i, bucket in enumerate(timeline.buckets)]
-    found += [Collective("all_gather", f"gather {i}", bucket, 0) for i, bucket in enumerate(timeline.gathers)]
+    found = [BucketOnTrack(reduction, f"bucket {i}", bucket, 0) for i, bucket in enumerate(timeline.buckets)]
+    found += [BucketOnTrack("all_gather", f"gather {i}", bucket, 0) for i, bucket in enumerate(timeline.gathers)]
     free_at_s: list[float] = []
     for i in sorted(range(len(found)), key=lambda i: found[i].bucket.start_s):
         start_s = found[i].bucket.start_s + _ROUNDING_S

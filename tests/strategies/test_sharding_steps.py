@@ -13,7 +13,7 @@ import ddpsim
 from ddpsim.data.model import GpuSpec
 from ddpsim.planner.planning import replan
 from ddpsim.strategies import strategy_for
-from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.fsdp_settings import FsdpSettings
 from ddpsim.strategies.simulation import timeline_of
 from generated import blocks_workload, full_clusters, random_workload, textbook, with_two_clocks
 

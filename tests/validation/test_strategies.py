@@ -9,7 +9,7 @@ from torch import nn
 import ddpsim
 from ddpsim.data.curve import Curve
 from ddpsim.planner.planning import quiet_plan
-from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.fsdp_settings import FsdpSettings
 from ddpsim.strategies.sharded import ShardedSettings
 from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.jobs.replay import DevicePacer, replay_job

@@ -244,7 +244,7 @@ def _turn_notes(training: TracedTraining, usual: TracedStep, size_bytes: int, tr
     if None in sized:
         sized = [a.gradient.numel * ELEMENT_BYTES.get(a.gradient.dtype, 0) for a in other.arrivals]
     other_bytes = sum(max(size or 0, 0) for size in sized)
-    gradients = _gradients(other) + f" of {format_bytes(other_bytes)}" * bool(other_bytes)
+    gradients = _gradients(other) + (f" of {format_bytes(other_bytes)}" if other_bytes else "")
     return [
         f"Several models, or parts of one, take turns in this trace, and only one is read: {_gradients(usual)} of "
         f"{format_bytes(size_bytes)}, in a step of {format_seconds(traced.step_s)}. Left out are {share}, which train "

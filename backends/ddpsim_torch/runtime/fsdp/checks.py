@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn, optim
 
 from ddpsim.errors import InputError
-from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.fsdp_settings import FsdpSettings
 from ddpsim.strategies.fsdp_units import FsdpUnit
 
 

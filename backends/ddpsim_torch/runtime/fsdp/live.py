@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ddpsim.data.model import Sharding
 from ddpsim.data.plan import Plan
 from ddpsim.errors import InputError, warn
-from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.fsdp_settings import FsdpSettings
 from ddpsim_torch.base.compilation import named_as_in
 from ddpsim_torch.base.live_fsdp_internals import LiveUnit, live_units
 from ddpsim_torch.base.module_hooks import OwnHook, eager, tensors_in

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpsim.errors import InputError
-from ddpsim.strategies.fsdp import FsdpSettings
+from ddpsim.strategies.fsdp_settings import FsdpSettings
 from ddpsim.strategies.fsdp_units import FsdpUnit, default_units
 from ddpsim_torch.base.devices import device_of, gpu_of
 from ddpsim_torch.base.fsdp_internals import units_of

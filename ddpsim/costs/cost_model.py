@@ -20,9 +20,9 @@ _INSTANT_S = 1e-18
 """Stands in for zero, so that every collective has a rate."""
 
 # Relative errors that four cases in five stay within; docs/accuracy.md shows how often the ranges hold.
-_ASSUMED_OVERHEADS_DOUBT, _MEASURED_OVERHEADS_DOUBT = 0.055, 0.025
+_ASSUMED_OVERHEADS_ERROR, _MEASURED_OVERHEADS_ERROR = 0.055, 0.025
 """Of the step."""
-_ASSUMED_INTERFERENCE_DOUBT = 0.1
+_ASSUMED_INTERFERENCE_ERROR = 0.1
 """Of the collectives' time."""
 _DESCRIBED_SHARES = (0.1, 0.6)
 """Of the cluster's uncertainty, below and above. Nominal links are a best case, but nearly right for large buckets."""
@@ -52,7 +52,7 @@ class Durations(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Price:
+class CollectiveCost:
     """One kind of collective, over the size of the whole tensor."""
 
     times: Curve
@@ -70,7 +70,7 @@ class Price:
         return Durations(idle_s, idle_s + contention.delay.over(sizes), link_s, contention.compute_lost.over(sizes))
 
 
-class Prices:
+class CostModel:
     """Measured where the workload or the cluster has a measurement, and else derived or assumed."""
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
@@ -83,7 +83,7 @@ class Prices:
 
     def collective(
         self, kind: CollectiveKind, *, own: bool = False, group: Group | None = None, narrow_share: float = 0.0
-    ) -> Price:
+    ) -> CollectiveCost:
         """The backend's collective, or ddpsim's `own`, among all ranks or in each `group`.
 
         `narrow_share` of the bytes are 16-bit numbers, whose partial sums ddpsim's own reductions send as float32.
@@ -96,7 +96,7 @@ class Prices:
         if narrow_share and (wider := widening(cluster, kind, narrow_share)) > 1:
             times = times.scaled(bandwidth=1 / wider)
             contention = contention.with_curves(lambda curve: curve.scaled(bandwidth=1 / wider))
-        return Price(
+        return CollectiveCost(
             times,
             contention,
             self.ddp.launch_s + own * self.ddp.own_launch_s,
@@ -106,37 +106,37 @@ class Prices:
     def step_range_s(self, step_s: float, communication_s: float, exposed_s: float) -> tuple[float, float]:
         """The times that the real step should lie between, four times in five. The arguments are the timeline's.
 
-        Three doubts add up as independent errors do: of the compute, of the collectives, and of the overheads.
+        Three independent errors add up: of the compute, of the collectives, and of the overheads.
         """
         workload, cluster = self.workload, self.cluster
         is_calibrated = cluster.backend is not None and bool(cluster.ddp_costs.copy_in)
-        overheads = _ASSUMED_OVERHEADS_DOUBT if cluster.assumed else _MEASURED_OVERHEADS_DOUBT * is_calibrated
-        compute_doubt_s = math.hypot(workload.uncertainty, workload.spread) * min(workload.compute_s, step_s)
-        interference = _ASSUMED_INTERFERENCE_DOUBT * ("contention" in cluster.assumed)
+        overheads = _ASSUMED_OVERHEADS_ERROR if cluster.assumed else _MEASURED_OVERHEADS_ERROR * is_calibrated
+        compute_error_s = math.hypot(workload.uncertainty, workload.spread) * min(workload.compute_s, step_s)
+        interference = _ASSUMED_INTERFERENCE_ERROR * ("contention" in cluster.assumed)
         hidden_s = max(communication_s - exposed_s, 0.0)
 
-        def doubt_s(uncertainty: float, *, faster: bool) -> float:
+        def error_s(uncertainty: float, *, faster: bool) -> float:
             change = math.hypot(uncertainty, cluster.spread / 2, interference)
             # Hidden communication counts for the compute that it takes, or in full once it outlasts backward.
             overflow_s = min(max(hidden_s * (1 + change) - workload.backward_s, 0.0), hidden_s * change)
             longer_s = exposed_s * change + max(overflow_s, hidden_s * change * cluster.contention.compute_lost_share)
-            link_doubt_s = min(longer_s / (1 + change), max(step_s - workload.compute_s, 0.0)) if faster else longer_s
-            return math.hypot(compute_doubt_s, link_doubt_s, overheads * step_s)
+            link_error_s = min(longer_s / (1 + change), max(step_s - workload.compute_s, 0.0)) if faster else longer_s
+            return math.hypot(compute_error_s, link_error_s, overheads * step_s)
 
         below, above = _DESCRIBED_SHARES if cluster.topology else (1.0, 1.0)
-        low_s = step_s - doubt_s(cluster.uncertainty * below, faster=True)
-        return max(low_s, 0.0), step_s + doubt_s(cluster.uncertainty * above, faster=False)
+        low_s = step_s - error_s(cluster.uncertainty * below, faster=True)
+        return max(low_s, 0.0), step_s + error_s(cluster.uncertainty * above, faster=False)
 
-    def _in_group(self, kind: CollectiveKind, own: bool, group: Group) -> Price:
+    def _in_group(self, kind: CollectiveKind, own: bool, group: Group) -> CollectiveCost:
         """Groups whose members share nodes share those nodes' links, as if they were one group with all their bytes."""
         node_size = placement_of(self.cluster, self.cluster.world_size).node_size
         sharing = min(group.stride, node_size) if group.size > 1 and group.size * group.stride > node_size else 1
         ranks = min(group.size * sharing, self.cluster.world_size)
-        price = Prices(self.workload, self.cluster.resized(ranks)).collective(kind, own=own)
+        cost = CostModel(self.workload, self.cluster.resized(ranks)).collective(kind, own=own)
         if sharing == 1:
-            return price
+            return cost
         bandwidth = ring_traffic(ranks) / (ring_traffic(group.size) * sharing)
-        return replace(price, times=price.times.scaled(bandwidth=bandwidth), assumed=True)
+        return replace(cost, times=cost.times.scaled(bandwidth=bandwidth), assumed=True)
 
 
 def _ddp_costs(workload: Workload, cluster: Cluster) -> DdpCosts:

@@ -4,7 +4,7 @@ import pytest
 
 import ddpsim
 from ddpsim import Cluster, InputError, Workload
-from ddpsim.costs.prices import Group, Prices
+from ddpsim.costs.cost_model import CostModel, Group
 from ddpsim.data.cluster import with_assumed_overheads
 from ddpsim.data.curve import Curve
 from ddpsim.data.model import GpuSpec
@@ -31,11 +31,11 @@ def nodes(count):
 
 
 def test_a_cost_law_alone_is_taken_literally():
-    prices = Prices(replace(WORKLOAD, device="H100"), TEXTBOOK.resized(64))
-    assert (prices.ddp, prices.slowest_rank) == (DdpCosts(), 1)
+    cost_model = CostModel(replace(WORKLOAD, device="H100"), TEXTBOOK.resized(64))
+    assert (cost_model.ddp, cost_model.slowest_rank) == (DdpCosts(), 1)
     for kind in ("reduce_scatter", "all_gather"):
         assert TEXTBOOK.collective_s(kind, MIB) == pytest.approx(TEXTBOOK.all_reduce_s(MIB) / 2)
-        assert (prices.collective(kind).contention, prices.collective(kind).assumed) == (Contention(), True)
+        assert (cost_model.collective(kind).contention, cost_model.collective(kind).assumed) == (Contention(), True)
     timeline = ddpsim.simulate(WORKLOAD, TEXTBOOK)
     assert timeline.step_range_s == (timeline.step_s, timeline.step_s)
 
@@ -48,7 +48,7 @@ def test_an_unknown_collective_is_refused():
 def test_a_measured_collective_wins_and_follows_what_ifs_and_files(tmp_path):
     cluster = replace(TEXTBOOK, all_gather=Curve(seconds_per_byte=8e-11))
     assert cluster.collective_s("all_gather", 1e9) == pytest.approx(0.08)
-    assert not Prices(WORKLOAD, cluster).collective("all_gather").assumed
+    assert not CostModel(WORKLOAD, cluster).collective("all_gather").assumed
     assert cluster.scaled(bandwidth=2).collective_s("all_gather", 1e9) == pytest.approx(0.04)
     assert cluster.resized(16).collective_s("all_gather", 1e9) == pytest.approx(0.08 * 15 / 14, rel=0.01)
     cluster.save(tmp_path / "cluster.json")
@@ -57,9 +57,9 @@ def test_a_measured_collective_wins_and_follows_what_ifs_and_files(tmp_path):
 
 def test_gloos_reduce_scatter_is_a_whole_all_reduce_and_ddpsims_is_half_of_its_own():
     own = Reduction(all_reduce=Curve(seconds_per_byte=2e-10))
-    prices = Prices(WORKLOAD, replace(TEXTBOOK, backend="gloo", deterministic=own))
-    assert prices.collective("reduce_scatter").times == LINE
-    assert prices.collective("reduce_scatter", own=prices.sharded_step_uses_own(False)).times.slope == 1e-10
+    cost_model = CostModel(WORKLOAD, replace(TEXTBOOK, backend="gloo", deterministic=own))
+    assert cost_model.collective("reduce_scatter").times == LINE
+    assert cost_model.collective("reduce_scatter", own=True).times.slope == 1e-10
 
 
 @pytest.mark.parametrize(
@@ -79,21 +79,23 @@ def test_derived_collectives_are_near_the_published_ones(shared_data, logs, kind
 
 
 def test_groups_inside_a_node_use_its_links_and_groups_across_nodes_share_the_network():
-    prices = Prices(WORKLOAD, nodes(4))
-    assert prices.collective("all_reduce", group=Group(8)).times.slope == pytest.approx(2 * 7 / 8 / 200e9)
-    assert prices.collective("all_reduce", group=Group(4, stride=8)).times.slope == pytest.approx(8 * 2 * 3 / 4 / 25e9)
-    assert not prices.collective("all_gather", group=Group(1)).times
+    cost_model = CostModel(WORKLOAD, nodes(4))
+    assert cost_model.collective("all_reduce", group=Group(8)).times.slope == pytest.approx(2 * 7 / 8 / 200e9)
+    assert cost_model.collective("all_reduce", group=Group(4, stride=8)).times.slope == pytest.approx(
+        8 * 2 * 3 / 4 / 25e9
+    )
+    assert not cost_model.collective("all_gather", group=Group(1)).times
 
 
 def test_the_slowest_rank_lags_more_among_more_ranks():
     for cluster in nodes(2), replace(TEXTBOOK, rank_skew=0.05):
-        lags = [Prices(WORKLOAD, cluster.resized(world_size)).slowest_rank for world_size in (1, 2, 16, 1024)]
+        lags = [CostModel(WORKLOAD, cluster.resized(world_size)).slowest_rank for world_size in (1, 2, 16, 1024)]
         assert 1 == lags[0] < lags[1] < lags[2] < lags[3] < 1.15
 
 
 def test_interference_follows_the_link():
     def slowed(cluster):
-        idle_s, busy_s, _, _ = Prices(WORKLOAD, cluster).collective("all_reduce").durations([2**30])
+        idle_s, busy_s, _, _ = CostModel(WORKLOAD, cluster).collective("all_reduce").durations([2**30])
         return busy_s[0] / idle_s[0] - 1
 
     pcie, nvlink, ethernet = benchmarked(20e9), benchmarked(300e9), benchmarked(1e9, ranks_per_node=1)
@@ -106,7 +108,7 @@ def test_interference_follows_the_link():
 
 def test_assumed_costs_follow_the_gpu_but_figures_that_were_set_stay():
     def copy_slope(cluster, **fields):
-        return Prices(replace(WORKLOAD, **fields), cluster).ddp.copy_in.slope
+        return CostModel(replace(WORKLOAD, **fields), cluster).ddp.copy_in.slope
 
     cluster = benchmarked(20e9)
     assert copy_slope(cluster, device="V100") / copy_slope(cluster, device="H100") == pytest.approx(3.35 / 0.9)
