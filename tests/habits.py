@@ -263,7 +263,7 @@ def resetting_and_editing_optimizer_state(loop):
     loop.train(after=edit)
 
 
-@habit(fsdp="learning rates differ")
+@habit(fsdp="learning rates differ", sharded="learning rate, differ")
 def a_learning_rate_for_each_rank(loop):
     loop.prepare()
     loop.train(before=lambda index: loop.optimizer.param_groups[0].update(lr=0.1 + 0.1 * loop.rank * (index > 2)))
@@ -290,6 +290,30 @@ def clipping_by_value_and_by_hand(loop):
 
     loop.prepare()
     return loop.train(between=clip)
+
+
+@habit(fsdp="only this rank's part")
+def reading_each_gradients_norm_as_a_number(loop):
+    loop.prepare()
+    return loop.train(between=lambda _: [parameter.grad.norm().item() for parameter in loop.model.parameters()])
+
+
+@habit()
+def assigning_to_rows_of_weights_and_gradients(loop):
+    def write(tensor):
+        tensor[:2] = 0
+        tensor[-1] = tensor[3] * 2
+        tensor[4] *= 0.5
+
+    weight = loop.model.blocks[0].up.weight
+    loop.prepare()
+    loop.train(between=lambda _: write(loop.model.stem.weight.grad), after=lambda _: write(weight.data))
+
+
+@habit(fsdp="which under FSDP2 are a copy")
+def zeroing_a_row_of_a_gradient_in_place(loop):
+    loop.prepare()
+    loop.train(between=lambda _: nothing(loop.model.stem.weight.grad[0].zero_()))
 
 
 @habit()
@@ -588,6 +612,15 @@ def adding_in_place_to_a_layers_view_and_returning_a_dataclass(loop):
     loop.train(loss=lambda index: loop.module(loop.batch(index)).logits.square().mean())
 
 
+@habit()
+def compiling_each_layer(loop):
+    torch.compiler.reset()
+    loop.model.blocks[0].compile(backend="eager")
+    loop.model.blocks[1] = torch.compile(loop.model.blocks[1], backend="eager")
+    loop.prepare()
+    return loop.train(after=lambda _: loop.evaluate())
+
+
 # Evaluation, and weights that the loop reads or writes
 
 
@@ -676,6 +709,12 @@ def an_average_from_before(loop):
     loop.prepare()
     loop.train(after=lambda _: nothing([mean.mul_(0.9).add_(p.data) for mean, p in zip(means, early, strict=True)]))
     return means
+
+
+@habit(fsdp="cannot be copied")
+def copying_the_model_in_the_middle(loop):
+    loop.prepare()
+    return loop.train(after=lambda _: copy.deepcopy(loop.model).state_dict())
 
 
 @habit(fsdp=r"assigns to the \.data")

@@ -14,6 +14,8 @@ from on_ranks import on_ranks
 
 WAYS = {
     "ddp, deterministic": ("ddp", {"deterministic": True, "bucket_cap_mb": 0.001}),
+    "sharded": ("sharded", {"bucket_cap_mb": 0.001}),
+    "sharded, deterministic": ("sharded", {"deterministic": True}),
     "fsdp": ("fsdp", {}),
     "fsdp, deterministic, kept gathered": ("fsdp", {"deterministic": True, "reshard_after_forward": False}),
 }
@@ -41,7 +43,7 @@ def assert_close(found, expected, tolerance, path=""):
         assert found == expected, path
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [pytest.param(way, marks=pytest.mark.slow) if "," in way else way for way in WAYS])
 @pytest.mark.parametrize("name", HABITS)
 @on_ranks(2)
 def test_a_habit_trains_as_under_stock_ddp(group, name, way):

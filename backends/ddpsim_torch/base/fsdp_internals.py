@@ -97,11 +97,6 @@ def forget_failed_pass(model: nn.Module) -> bool:
     return hasattr(root, "_reset_iter_state")
 
 
-def identities(dtensor: Any) -> tuple[int, int]:
-    """Of its shard and of its own storage. Assigning to `data` changes only the second, and so has no effect."""
-    return id(dtensor._local_tensor), dtensor.untyped_storage()._cdata
-
-
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.futures import Future
 
 from ddpsim.errors import InputError, RunError
@@ -17,16 +17,9 @@ from ddpsim_torch.base.torch_internals import names_ignored_by_ddp
 from ddpsim_torch.comm.communicator import Communicator
 
 _BROADCAST_BYTES = 64 * MIB
-_UNSHARDABLE_SETTINGS = {
-    "differentiable": "records its step for autograd",
-    "max_grad_norm": "takes a norm over all gradients",  # LAMB and Adan
-    "d0": "estimates its rate from all parameters",  # D-Adaptation and Prodigy
-    "reps_rel": "estimates its rate from all parameters",  # DoG
-}
-"""By these settings in a group, optimizers are known whose update of one tensor depends on the others."""
 
 
-def check_shardable(model: nn.Module, optimizer: optim.Optimizer | None = None) -> object:
+def check_shardable(model: nn.Module) -> object:
     """Refuses what cannot be sharded, and returns the names, shapes and dtypes that the ranks must agree on."""
     gradients_of(model)  # refuses sparse gradients and lazy parameters
     device_of(model)  # refuses several devices
@@ -35,20 +28,7 @@ def check_shardable(model: nn.Module, optimizer: optim.Optimizer | None = None) 
         if type(parameter.data) is not Tensor or parameter.is_sparse:
             raise InputError(f"parameter {name!r} is a {type(parameter.data).__name__} with no plain memory to shard")
     _check_separate(parameters, list(model.named_parameters()) + list(model.named_buffers()))
-    shapes = [(name, tensor.shape, tensor.dtype) for name, tensor in replicated_tensors(model)]
-    if optimizer is None:
-        return shapes
-    kind = type(optimizer).__name__
-    if isinstance(optimizer, optim.LBFGS):
-        raise InputError(f'{kind} needs all the gradients on one rank, so it cannot be sharded; use strategy="ddp"')
-    if any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values()):
-        raise InputError(f'{kind} wraps another optimizer; give prepare that one, or use strategy="ddp"')
-    if callable(getattr(optimizer, "eval", None)):
-        raise InputError(f'{kind} changes the weights in eval(), from state that would be sharded; use strategy="ddp"')
-    for setting, reason in _UNSHARDABLE_SETTINGS.items():
-        if any(group.get(setting) for group in optimizer.param_groups):
-            raise InputError(f'{kind} with {setting} {reason}, so it cannot be sharded; use strategy="ddp"')
-    return shapes
+    return [(name, tensor.shape, tensor.dtype) for name, tensor in replicated_tensors(model)]
 
 
 def _check_separate(trained: Sequence[tuple[str, Tensor]], everything: Sequence[tuple[str, Tensor]]) -> None:

@@ -10,6 +10,19 @@ from torch import Tensor, nn, optim
 from ddpsim.errors import InputError
 from ddpsim.strategies.fsdp_settings import FsdpSettings
 from ddpsim.strategies.fsdp_units import FsdpUnit
+from ddpsim_torch.base.torch_internals import uncompiled
+
+_UNSHARDABLE_SETTINGS = {
+    "differentiable": "records its step for autograd",
+    "max_grad_norm": "takes a norm over all gradients",  # LAMB and Adan
+    "d0": "estimates its rate from all parameters",  # D-Adaptation and Prodigy
+    "reps_rel": "estimates its rate from all parameters",  # DoG
+}
+"""By these settings in a group, optimizers are known whose update of one tensor depends on the others."""
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(uncompiled(module)).forward is not nn.Module.forward
 
 
 def check_ranks(settings: FsdpSettings, ranks: int) -> None:
@@ -24,7 +37,7 @@ def check_ranks(settings: FsdpSettings, ranks: int) -> None:
 
 
 def check_model(model: nn.Module, settings: FsdpSettings, local: set[nn.Parameter]) -> None:
-    if type(model).forward is nn.Module.forward:
+    if not has_forward(model):
         raise InputError(f"FSDP needs a model with a forward, which this {type(model).__name__} lacks")
     for name, parameter in model.named_parameters():
         if parameter in local:
@@ -39,7 +52,17 @@ def check_model(model: nn.Module, settings: FsdpSettings, local: set[nn.Paramete
             raise InputError(f"parameter {name!r} is not contiguous, which FSDP needs; do not use channels_last")
 
 
-def check_fits_dtensors(optimizer: optim.Optimizer, sharded: set[nn.Parameter], device: torch.device) -> None:
+def check_optimizer(optimizer: optim.Optimizer, sharded: set[nn.Parameter], device: torch.device) -> None:
+    kind = type(optimizer).__name__
+    if isinstance(optimizer, optim.LBFGS):
+        raise InputError(f'{kind} needs all the gradients on one rank, so it cannot be sharded; use strategy="ddp"')
+    if any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values()):
+        raise InputError(f'{kind} wraps another optimizer; give prepare that one, or use strategy="ddp"')
+    if callable(getattr(optimizer, "eval", None)):
+        raise InputError(f'{kind} changes the weights in eval(), from state that would be sharded; use strategy="ddp"')
+    for setting, reason in _UNSHARDABLE_SETTINGS.items():
+        if any(group.get(setting) for group in optimizer.param_groups):
+            raise InputError(f'{kind} with {setting} {reason}, so it cannot be sharded; use strategy="ddp"')
     if isinstance(optimizer, optim.Adafactor):
         raise InputError('Adafactor fails on the DTensors that FSDP makes; use strategy="sharded"')
     for group in optimizer.param_groups:
@@ -57,7 +80,7 @@ def check_units(model: nn.Module, units: Sequence[FsdpUnit], local: set[nn.Param
     unit_of: dict[nn.Module, str] = {}
     for unit in units:
         for name in unit.modules:
-            if not name or name not in modules or type(modules[name]).forward is nn.Module.forward:
+            if not name or name not in modules or not has_forward(modules[name]):
                 raise InputError(f"the model has no submodule {name!r} with a forward; profile it and plan again")
             unit_of = dict.fromkeys(modules[name].modules(), unit.modules[0]) | unit_of
     seen: dict[Tensor, tuple[str, str]] = {}

@@ -21,13 +21,14 @@ from torch.distributed.tensor import DTensor
 
 from ddpsim.errors import InputError
 from ddpsim_torch.base import fsdp_internals
-from ddpsim_torch.base.fsdp_internals import Unit, base_of, identities
+from ddpsim_torch.base.fsdp_internals import Unit, base_of
 from ddpsim_torch.base.module_hooks import eager, tensors_in
 from ddpsim_torch.base.parameters import ddp_buffers
 from ddpsim_torch.base.torch_internals import hooks_of, in_backward, set_hooks, version_of
 from ddpsim_torch.comm.communicator import Communicator
+from ddpsim_torch.runtime.fsdp.dtensors import DTensorGuard
 from ddpsim_torch.runtime.fsdp.lockstep import Lockstep
-from ddpsim_torch.runtime.fsdp.stand_ins import Followed, assignment_refusal, stand_in
+from ddpsim_torch.runtime.fsdp.stand_ins import Followed, stand_in
 from ddpsim_torch.runtime.replicas import broadcast, used_anywhere
 
 
@@ -47,8 +48,6 @@ class Trained(Followed):
         """Hooks get this stand-in, whose `grad` is the whole gradient, and which is the same key as the shard."""
         self._before, self._after = OrderedDict() if before is None else before, [after or {}, _RunByUs()]
         self._is_connected = self.adds_to_reduced = False
-        self.seen = self.seen_gradient = (0, 0)
-        """The `identities` of the shard and of its gradient."""
         set_hooks(self.weight.sharded, (self._before, self._after[1]))
 
     def connect_hooks(self) -> None:
@@ -83,11 +82,12 @@ class Passes:
         model: nn.Module,
         weights: Mapping[Unit, list[Trained]],
         communicator: Communicator,
+        guard: DTensorGuard,
         *,
         broadcasts_buffers: bool,
         keeps_whole_gradients: bool,
     ) -> None:
-        self._model, self._weights, self._communicator = model, weights, communicator
+        self._model, self._weights, self._communicator, self._guard = model, weights, communicator, guard
         self._all = [weight for each in weights.values() for weight in each]
         self._broadcasts_buffers, self._keeps_whole_gradients = broadcasts_buffers, keeps_whole_gradients
         self._lockstep = Lockstep(communicator.group, communicator.device)
@@ -127,10 +127,7 @@ class Passes:
         if self._in_forward or self._in_backward:
             self._recover()
         self._wake()
-        for each in self._all:
-            seen, each.seen = each.seen, identities(each.weight.sharded)
-            if _is_assigned(seen, each.seen):
-                raise assignment_refusal(each.name)
+        self._guard.check_copies()
         self._in_forward = True
         if self._broadcasts_buffers and self._buffers_are_due and (buffers := ddp_buffers(model)):
             self._lockstep.before_collective("buffers")
@@ -255,9 +252,7 @@ class Passes:
             elif reduced := [each for each in self._all if each in self._used]:
                 used = used_anywhere([self._used[each] for each in reduced], self._communicator)
                 for each, is_used in zip(reduced, used, strict=True):
-                    if is_used:
-                        each.seen_gradient = identities(each.weight.sharded.grad)
-                    else:
+                    if not is_used:
                         each.weight.sharded.grad = None
         finally:
             self._idle()
@@ -274,10 +269,7 @@ class Passes:
     def before_update(self, *, has_closure: bool) -> None:
         if not has_closure:
             self.check_reduced("optimizer.step()")
-        for each in self._all:
-            gradient = each.weight.sharded.grad
-            if isinstance(gradient, DTensor) and _is_assigned(each.seen_gradient, identities(gradient)):
-                raise assignment_refusal(each.name)
+        self._guard.check_copies()
         self._wake()  # which frees the gathered weights that the update makes old
         try:
             for each in self._weights_of(self._left_gathered):
@@ -292,10 +284,6 @@ class Passes:
 
     def _weights_of(self, units: Iterable[Unit]) -> Iterator[Trained]:
         return (each for unit in units for each in self._weights[unit])
-
-
-def _is_assigned(before: tuple[int, int], now: tuple[int, int]) -> bool:
-    return before[0] == now[0] and before[1] != now[1]
 
 
 def _take_whole_gradient(trained: Trained) -> Tensor | None:

@@ -2,7 +2,8 @@
 
 The model is sharded in place, and FSDP2 runs the step. ddpsim adds what lets a loop written for DDP train alike:
 `passes.py` for buffers, hooks, `no_sync` and unused parameters, `stand_ins.py` for what the loop took from the model
-earlier, and `state.py` for optimizers and checkpoints. In deterministic mode the reduce-scatter is the fixed-order one.
+earlier, `state.py` for optimizers and checkpoints, and `lockstep.py` and `dtensors.py` for what would go wrong in
+silence. In deterministic mode the reduce-scatter is the fixed-order one.
 """
 
 import functools
@@ -10,7 +11,7 @@ import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,8 @@ from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.executors import backend_name
 from ddpsim_torch.runtime.base import Layout, LayoutVerdict, Runtime
-from ddpsim_torch.runtime.fsdp.checks import check_fits_dtensors, check_model, check_ranks, check_units
+from ddpsim_torch.runtime.fsdp.checks import check_model, check_optimizer, check_ranks, check_units, has_forward
+from ddpsim_torch.runtime.fsdp.dtensors import DTensorGuard
 from ddpsim_torch.runtime.fsdp.passes import Passes, Trained
 from ddpsim_torch.runtime.fsdp.stand_ins import redirect
 from ddpsim_torch.runtime.fsdp.state import add_state_hooks, adopt, is_adopted, mark_as_shards, optimizers_of
@@ -57,10 +59,10 @@ class FsdpRuntime(Runtime[FsdpSettings]):
                 "the plan is for a script that calls set_requires_gradient_sync itself, and prepare reduces every "
                 "microbatch; use ddpsim run, or pass reduce_every_microbatch=True"
             )
+        shapes = check_shardable(model)
         self._found = optimizers_of(model, optimizer)
         for each in self._found:
-            shapes = check_shardable(model, each)
-            check_fits_dtensors(each, set(model.parameters()) - local, device_for(model, self.group))
+            check_optimizer(each, set(model.parameters()) - local, device_for(model, self.group))
         check_model(model, settings, local)
         check_units(model, units := self._units(), local)
         return settings, shapes, units
@@ -98,11 +100,13 @@ class FsdpRuntime(Runtime[FsdpSettings]):
             adopt(self._found.pop(), self._shards)
         mark_as_shards(self._shards)
         add_state_hooks(model)
+        vars(model)["__deepcopy__"] = _refuse_copy
 
         self._passes = Passes(
             model,
             weights,
             communicator,
+            DTensorGuard(mesh),
             broadcasts_buffers=broadcasts_buffers,
             keeps_whole_gradients=settings.deterministic,
         )
@@ -189,7 +193,7 @@ def units_for(model: nn.Module) -> tuple[FsdpUnit, ...]:
     kinds = {
         name: type(uncompiled(module))
         for name, module in model.named_modules()
-        if type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None
+        if has_forward(module) and next(module.parameters(), None) is not None
     }
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -207,9 +211,18 @@ def device_for(model: nn.Module, group: dist.ProcessGroup) -> torch.device:
 
 def _mesh(group: dist.ProcessGroup, device: torch.device, shard_size: int) -> DeviceMesh:
     if shard_size == group.size():
-        return DeviceMesh.from_group(group, device.type)
+        # DTensor's caches take equal meshes for one, even where their groups differ or one is destroyed.
+        name = "shard" if group is dist.group.WORLD else f"shard_{group.group_name}"
+        return DeviceMesh.from_group(group, device.type, mesh_dim_names=(name,))
     shape = (group.size() // shard_size, shard_size)
     return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def _refuse_copy(memo: object) -> NoReturn:
+    raise InputError(
+        "FSDP2's modules cannot be copied; keep clones of the parameters, or load "
+        'ddpsim.full_state(module, optimizer)["model"] into a new model'
+    )
 
 
 @functools.cache

@@ -7,7 +7,7 @@ DTensor, so each of these changes its class to `StandIn`, which passes every ope
 
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from ddpsim.errors import InputError
 from ddpsim_torch.base.fsdp_internals import Unit, Weight
 from ddpsim_torch.base.sharding_internals import storage_users, without_subclass_overrides
 from ddpsim_torch.base.torch_internals import tree_leaves, tree_map_only
+from ddpsim_torch.runtime.fsdp.dtensors import OVERRIDDEN, assignment_refusal
 from ddpsim_torch.runtime.fsdp.state import live_objects, shard_like
 
 _ABOUT_THE_WEIGHT = ("__get__", "__set__", "__reduce_ex__", "register_hook", "register_post_accumulate_grad_hook")
@@ -61,7 +62,7 @@ class StandIn(nn.Parameter):
         if name == "detach" or (name, attribute) == ("__get__", "data"):
             return stand_in(torch.empty(0), _followed_by(args[0]), "detached")
         if (name, attribute) == ("__set__", "data"):
-            raise assignment_refusal(_followed_by(args[0]).name)
+            raise assignment_refusal()
         # An operation in place changes its first argument, and only reads the others.
         in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         is_about_weight = name in _ABOUT_THE_WEIGHT and attribute not in _PROPERTIES_THAT_COMPUTE
@@ -71,9 +72,9 @@ class StandIn(nn.Parameter):
             for each in written:
                 _followed_by(each).is_written = True
         with without_subclass_overrides():
-            result = _passed_on(func, args, kwargs, written)
+            result = _passed_on(func, args, kwargs, writes=bool(written))
             if not written and _views_a_gathered_copy(result, args):  # a write to it would be lost
-                return _passed_on(func, args, kwargs, args[:1])
+                return _passed_on(func, args, kwargs, writes=True)
         return args[0] if in_place and args and isinstance(args[0], StandIn) else result
 
     def __getattr__(self, name: str) -> Any:
@@ -127,13 +128,6 @@ def redirect(originals: Mapping[nn.Parameter, Followed]) -> None:
             stand_in(tensor, followed, how)
 
 
-def assignment_refusal(name: str) -> InputError:
-    return InputError(
-        f"the loop assigns to the .data of {name!r} or of its gradient, which FSDP2's DTensors ignore; "
-        'write in place, as with .data.copy_(...), or use strategy="sharded"'
-    )
-
-
 def _replace_keys(container: Any, originals: Mapping[Any, Followed]) -> None:
     if originals.keys().isdisjoint(container):
         return
@@ -161,17 +155,16 @@ def _followed_by(tensor: StandIn) -> Followed:
     return followed
 
 
-def _passed_on(func: Any, args: Any, kwargs: Any, written: Iterable[StandIn]) -> Any:
-    written_ids, names = set(map(id, written)), []
-
+def _passed_on(func: Any, args: Any, kwargs: Any, *, writes: bool) -> Any:
     def current(tensor: StandIn) -> Any:
-        names.append((followed := _followed_by(tensor)).name)
-        found = followed.tensor(only_reads=not written_ids)
+        found = _followed_by(tensor).tensor(only_reads=not writes)
         return found.detach() if tensor.link.kind == "detached" else found
 
     args, kwargs = tree_map_only(StandIn, current, (args, kwargs))
     first = (args or list(kwargs.values()))[0]
-    if written_ids and isinstance(first, DTensor):  # of a whole operand, each rank needs only its own part
+    if isinstance(first, DTensor) and getattr(func, "__name__", "") in OVERRIDDEN:
+        func = getattr(DTensor, func.__name__)
+    elif writes and isinstance(first, DTensor):  # of a whole operand, each rank needs only its own part
         args, kwargs = tree_map_only(
             Tensor, lambda each: shard_like(each, first) if each.shape == first.shape else each, (args, kwargs)
         )
@@ -181,7 +174,7 @@ def _passed_on(func: Any, args: Any, kwargs: Any, written: Iterable[StandIn]) ->
         if "mixed torch.Tensor and DTensor" not in str(error):
             raise
     raise InputError(
-        f"the loop combines {names[0]!r}, of which FSDP2 leaves each rank a shard, with a whole tensor, as a moving "
+        "the loop combines a weight, of which FSDP2 leaves each rank a shard, with a whole tensor, as a moving "
         'average from before prepare does; clone the parameters after prepare, or use strategy="sharded"'
     )
 
