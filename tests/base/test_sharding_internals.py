@@ -116,10 +116,10 @@ def test_a_modules_hooks():
 
 def test_a_hook_runs_before_a_compiled_call_until_it_is_undone(monkeypatch):
     module, seen = nn.Identity(), []
-    assert internals.before_compiled_call(module, print) is None
+    assert internals.around_compiled_call(module, print, print) is None
     monkeypatch.setattr(torch, "compile", lambda function: function)
     module.compile()
-    undo = internals.before_compiled_call(module, lambda: seen.append("before"))
+    undo = internals.around_compiled_call(module, lambda: seen.append("before"), lambda: None)
     module(1)
     undo()
     module(1)

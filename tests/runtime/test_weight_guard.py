@@ -275,6 +275,76 @@ def test_compiled_layers_see_finished_weights_without_recompiling(group, how):
     )
 
 
+class Stack(nn.Module):
+    """With `strays`, eager code that no guard would see reads the last weight before the graph."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers, self.strays = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(4)), False
+
+    @torch.compiler.disable
+    def peek(self):
+        return torch.ones(()) * self.layers[-1].weight.tolist()[0][0] + self.layers[-1].weight.tolist()[-1][-1]
+
+    def forward(self, x):
+        x = x + self.peek() if self.strays else x
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return x.square().mean()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "compile first",
+        "wrap first",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("in place", "fullgraph")),
+    ],
+)
+@on_ranks(2)
+def test_gathers_hide_under_a_compiled_forward_and_a_surprise_waits_for_them(group, how):
+    left, pieces = [], []
+
+    def backend(graph, _inputs):
+        pieces.append(graph)
+        return lambda *inputs: left.append(len(pending)) or graph(*inputs)
+
+    def steps(module, optimizer, count, rows=3):
+        for _ in range(count):
+            left.clear()
+            optimizer.zero_grad()
+            module(torch.ones(rows, 8)).backward()
+            optimizer.step()
+        return [*left]
+
+    def life(module, optimizer, model):
+        seen = [steps(module, optimizer, 3), len(pieces)]
+        seen.append(steps(module, optimizer, 1, rows=1))  # compiles again
+        with torch.compiler.set_stance("force_eager"):
+            steps(module, optimizer, 1)
+        seen.append(steps(module, optimizer, 2))
+        model.strays = how != "fullgraph"
+        seen.append(steps(module, optimizer, 3))
+        return seen
+
+    torch.compiler.reset()
+    plain, model = Stack(), Stack()
+    life(plain, torch.optim.SGD(plain.parameters(), lr=1.0), plain)
+    with slowest_link() as pending:
+        if how in ("in place", "fullgraph"):
+            model.compile(backend=backend, fullgraph=how == "fullgraph")
+        given = torch.compile(model, backend=backend) if how == "compile first" else model
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        module, _ = ddpsim.prepare(given, optimizer, strategy="sharded", bucket_cap_mb=0, process_group=group)
+        module = torch.compile(module, backend=backend) if how == "wrap first" else module
+        steady, compiled, *_, again, broken = life(module, optimizer, model)
+        torch.testing.assert_close(list(model.parameters()), list(plain.parameters()))
+    assert steady == again == [3, 2, 1, 0]
+    assert compiled == 4
+    assert how == "fullgraph" or not any(broken)
+
+
 def train_on_streams(group, left_out=nullcontext, deterministic=False):
     """The checker knows memory by its storage object, so it is shown each weight as the view of a bucket that it is."""
     vectors = []

@@ -26,8 +26,11 @@ never_compiled: Callable[[Compiled], Compiled] = torch._compile._disable_dynamo
 class CapturedGraph:
     """A graph that Dynamo has traced, on its way to the backend."""
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], backend: Callable[..., Compiled]) -> None:
-        self._module, self._inputs, self._backend = module, inputs, backend
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], backend: Callable[..., Compiled], name: str
+    ) -> None:
+        """`name` is that of the function that was traced."""
+        self._module, self._inputs, self._backend, self._name = module, inputs, backend, name
         self._places = {node: place for place, node in enumerate(module.graph.nodes)}
         placeholders = module.graph.find_nodes(op="placeholder")
         self.first_uses: dict[Tensor, int] = {
@@ -44,9 +47,10 @@ class CapturedGraph:
 
     @property
     def is_self_contained(self) -> bool:
-        """It ends where its function returns, not at a graph break, and takes all its weights as inputs."""
+        """It neither begins nor ends at a graph break, and takes all its weights as inputs."""
         reason = getattr(self._module, "compile_subgraph_reason", None)
-        return not getattr(reason, "graph_break", True) and not any(True for _ in self._module.parameters())
+        is_broken = getattr(reason, "graph_break", True) or self._name.startswith("torch_dynamo_resume_in")
+        return not is_broken and not any(True for _ in self._module.parameters())
 
     def compile(self, cuts: Collection[int], around: Callable[[Compiled], Compiled]) -> Compiled:
         """Compiles a piece from each of these places to the next, and passes each through `around`.
@@ -123,7 +127,7 @@ def intercept_graphs(
 
         @wraps(backend, updated=())  # errors name the backend
         def in_its_place(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
-            return compile_graph(CapturedGraph(module, inputs, backend))
+            return compile_graph(CapturedGraph(module, inputs, backend, output.root_tx.f_code.co_name))
 
         output.compiler_fn = in_its_place
         try:
@@ -144,6 +148,21 @@ def forget_graphs() -> None:
 def is_inside_compiled_call() -> bool:
     """Whether a function from `torch.compile` is among the callers, as when the wrapper of a model is compiled."""
     return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
+
+
+def is_compiling_a_graph() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def is_innermost_mode(mode: object) -> bool:
+    return torch.utils._python_dispatch._get_current_dispatch_mode() is mode
+
+
+def runs_last_before_forward(module: nn.Module, hook: object) -> bool:
+    """Whether no other hook comes between this one and the model's `forward`, also inside `torch.compile`'s wrapper."""
+    inner = getattr(module, "_orig_mod", None)
+    hooks = [*module._forward_pre_hooks.values(), *(inner._forward_pre_hooks.values() if inner is not None else ())]
+    return hooks[-1] is hook and not nn.modules.module._global_forward_pre_hooks
 
 
 def cuts_are_allowed() -> bool:

@@ -125,23 +125,31 @@ def any_has_backward_hooks(modules: Sequence[nn.Module]) -> bool:
     return bool([True for module in modules if module._backward_hooks or module._backward_pre_hooks])
 
 
-def before_compiled_call(module: nn.Module, hook: Callable[[], None]) -> Callable[[], None] | None:
-    """After `module.compile()`, whose graph includes forward hooks, runs `hook` outside it. Returns the undoing."""
+def around_compiled_call(
+    module: nn.Module, before: Callable[[], None], after: Callable[[], None]
+) -> Callable[[], None] | None:
+    """After `module.compile()`, whose graph includes forward hooks, runs these outside it. Returns the undoing."""
     if (compiled := module._compiled_call_impl) is None:
         return None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            hook()
-        return compiled(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return compiled(*args, **kwargs)
+        before()
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            after()
 
     module._compiled_call_impl = call
     return lambda: setattr(module, "_compiled_call_impl", compiled)
 
 
-def before_compiling(hook: Callable[[], None]) -> None:
-    """Has the hook run whenever `torch.compile` is about to compile, from now on."""
-    importlib.import_module("torch._dynamo").callback_handler.register_start_callback(lambda *_: hook())
+def before_compiling(hook: Callable[..., None]) -> None:
+    """Has the hook run whenever `torch.compile` is about to compile, until a `torch.compiler.reset()`."""
+    handler = importlib.import_module("torch._dynamo").callback_handler
+    if hook not in handler.start_callbacks:
+        handler.register_start_callback(hook)
 
 
 def after_state_dict(module: nn.Module, hook: Callable[..., None]) -> torch.utils.hooks.RemovableHandle:

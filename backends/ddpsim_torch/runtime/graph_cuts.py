@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.data.buckets import bucket_names
 from ddpsim.data.plan import Plan
-from ddpsim.data.settings import BucketSettings
+from ddpsim.data.settings import BASELINE, BucketSettings
 from ddpsim.errors import warn
 from ddpsim.units import MIB
 from ddpsim_torch.base import dynamo_internals as dynamo
@@ -70,9 +70,13 @@ class GraphCuts:
             if self.compiled:
                 dynamo.forget_graphs()
 
-    def serve(self, ddp: DistributedDataParallel) -> None:
-        """Lasts as long as the wrapper, and has it build the planned buckets."""
-        self._ddp, _of_wrappers[ddp] = weakref.ref(ddp), self
+    def last_as_long_as(self, wrapper: nn.Module) -> "GraphCuts":
+        _of_wrappers[wrapper] = self
+        return self
+
+    def order_gradients_for(self, ddp: DistributedDataParallel) -> None:
+        """Has it build the planned buckets."""
+        self._ddp = weakref.ref(ddp)
 
     def holds_any(self, parameters: Iterator[Tensor]) -> bool:
         return any(parameter in self._sizes_bytes for parameter in parameters)
@@ -153,8 +157,9 @@ def cut_graphs_for(ddp: DistributedDataParallel, plan: Plan | None, settings: Bu
         parameters = dict(ddp_parameters(ddp.module))
         buckets = [[parameters[name] for name in names] for names in bucket_names(plan.workload.gradients, settings)]
     cuts = cut_graphs(ddp.module, buckets, deterministic=settings.deterministic)
-    cuts.serve(ddp)
-    return cuts
+    if settings.strategy == BASELINE:
+        cuts.order_gradients_for(ddp)
+    return cuts.last_as_long_as(ddp)
 
 
 def cuts_of(model: nn.Module) -> GraphCuts | None:
@@ -214,7 +219,7 @@ def _compile(graph: CapturedGraph) -> Compiled:
 
 def _as_piece(compiled: Compiled) -> Compiled:
     def piece(*inputs: Any) -> Any:
-        for watcher in _watchers.get():
+        for watcher in () if dynamo.is_compiling_a_graph() else _watchers.get():  # which tries each piece out
             watcher.before_piece(inputs)
         return compiled(*inputs)
 

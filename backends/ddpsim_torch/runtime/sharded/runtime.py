@@ -19,7 +19,7 @@ from ddpsim_torch.base.torch_internals import names_ignored_by_ddp
 from ddpsim_torch.base.training_state import is_shardable, optimized_tensors
 from ddpsim_torch.runtime.base import Layout, LayoutVerdict, ObservedStep, Runtime
 from ddpsim_torch.runtime.checkpoints import State
-from ddpsim_torch.runtime.graph_cuts import cut_graphs_for
+from ddpsim_torch.runtime.graph_cuts import cut_graphs
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout
 from ddpsim_torch.runtime.norms import exact_norm, scale
 from ddpsim_torch.runtime.replicas import check_shardable
@@ -83,12 +83,15 @@ class ShardedRuntime(Runtime[ShardedSettings]):
         buffers: dict[str, Any] = {"broadcast_buffers": False} if self.settings.broadcast_buffers is False else {}
         module = ShardedDataParallel(self.model, **self.placement, **buffers)
         groups = bucket_groups(self.model, self.parameters, self.plan, self.settings)
-        cut_graphs_for(module, self.plan, self.settings)
+        self._cuts = cut_graphs(
+            self.model, [[*each.values()] for each in groups], deterministic=self.settings.deterministic
+        )
         module.step = self._step = ShardedStep(module, optimizer, groups, self.settings)
         return module
 
     def release(self) -> None:
         self._step.release()
+        self._cuts.release()
         del self._step
         vars(self.module).clear()
 

@@ -136,11 +136,13 @@ class ShardedStep:
 
     def _before_forward(self, is_compiled: bool) -> None:
         # Under no_grad, transformer layers would take a guarded weight as a reason to leave their fast path.
-        if is_compiled or not (torch.is_grad_enabled() or self.model.training):
+        if not (torch.is_grad_enabled() or self.model.training):
             self.weights.wait()
+        self.weights.compiled.begin_wrapper(is_compiled=is_compiled)
         self.masters.pass_on_writes()
 
     def _after_forward(self, output: object) -> None:
+        self.weights.compiled.end_wrapper()
         if torch.is_grad_enabled():
             self.weights.wait()  # those that forward did not use
             self.reduction.follow(output)

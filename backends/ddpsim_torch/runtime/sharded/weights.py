@@ -15,8 +15,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -28,6 +28,7 @@ from ddpsim_torch.base import sharding_internals as internals
 from ddpsim_torch.base.module_hooks import EagerOnlyHook, OwnHook, is_scripted
 from ddpsim_torch.base.torch_internals import is_compiled, own_parameters
 from ddpsim_torch.comm.peers import before_leaving
+from ddpsim_torch.runtime.sharded.compiled import CompiledForward
 from ddpsim_torch.runtime.sharded.ownership import ShardedBucket
 from ddpsim_torch.runtime.sharded.proxies import Proxy, intercept_assignments
 
@@ -163,7 +164,8 @@ class Gather:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._guarded: list[tuple[Any, Any]] = []
         self._to_unguard = iter(self._guarded)
-        self.has_spent_stand_ins = False
+        self._thread = threading.get_ident()
+        self.has_spent_stand_ins = self.has_other_readers = False
 
     @property
     def is_guarding(self) -> bool:
@@ -179,6 +181,7 @@ class Gather:
     def finish(self) -> None:
         """Waits for the values. If the gather has failed this raises, now and at every later use of the weights."""
         if finish := self._finish:
+            self.has_other_readers |= threading.get_ident() != self._thread
             finish()
             if self._stream is not None and self._stream != torch.cuda.current_stream(self._stream.device):
                 with torch.cuda.stream(self._stream):  # nobody waits again, and training reads on this stream
@@ -197,6 +200,21 @@ class Gather:
         self.finish()
         self.unguard()
 
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """The guards go back on afterwards, unless somebody has waited meanwhile."""
+        guarded = self._guarded
+        self.unguard()
+        try:
+            yield
+        finally:
+            if guarded and self._finish is not None:
+                self._to_unguard = iter(self._guarded)
+                try:
+                    self.guard(*zip(*guarded, strict=True))
+                except RuntimeError:  # something has taken hold of a weight
+                    self.wait()
+
 
 class Weights:
     """The guards of one model. Without `overlaps`, there are none, and `optimizer.step()` waits for every gather."""
@@ -212,16 +230,20 @@ class Weights:
         self._hooks, self._entry_hooks = ExitStack(), ExitStack()
         self._knows_entries = False
         self._steps_with_a_late_compile = 0
+        self.has_other_readers = False
+        """Whether another thread than the training one has ever waited for a weight."""
+        self.compiled = CompiledForward(model, self, self._hooks)
         if not is_scripted(model):
             self._hooks.enter_context(internals.after_state_dict(model, OwnHook(model, self._note_aliases)))
         _all_weights.add(self)
         weakref.finalize(self, _finish_in_background, self._gathers).atexit = False
-        _wait_before_compiling()
+        internals.before_compiling(_wait_before_compiling)
 
     def expect(self, bucket: ShardedBucket, finish: Callable[[], None]) -> Gather | None:
         """Guards the bucket until `finish` has been called. Returns the gather if it must be waited for right away."""
         if bucket in self._gathers and self._gathers[bucket].has_spent_stand_ins:
             self._stand_ins.pop(bucket, None)
+        self.has_other_readers |= bucket in self._gathers and self._gathers[bucket].has_other_readers
         gather = self._gathers[bucket] = Gather(finish, bucket.weights.device)
         aliases = self._live_aliases(bucket)
         if not self.overlaps or self._is_exposed(bucket, aliases):
@@ -242,17 +264,27 @@ class Weights:
 
     def wait(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Until these have arrived, or all."""
-        buckets = self._gathers if parameters is None else {self._bucket_of.get(id(each)) for each in parameters}
+        buckets = self._gathers if parameters is None else set(map(self._bucket_holding, parameters))
         for bucket, gather in list(self._gathers.items()):
             if bucket in buckets:
                 gather.wait()
 
-    def unguard(self) -> None:
-        """Makes the parameters plain without waiting. The caller must `wait` for each before anything reads it."""
-        for gather in list(self._gathers.values()):
-            gather.unguard()
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """The parameters are plain meanwhile, without having arrived. The caller must keep every reader away."""
+        with ExitStack() as stack:
+            for gather in list(self._gathers.values()):
+                stack.enter_context(gather.unguarded())
+            yield
+
+    def _bucket_holding(self, tensor: Any) -> ShardedBucket | None:
+        """Also of a guarded tensor from `state_dict()`."""
+        if (bucket := self._bucket_of.get(id(tensor))) is None and type(tensor) is ArrivingTensor:
+            return next((bucket for bucket, each in self._gathers.items() if each is tensor.ddpsim_gather), None)
+        return bucket
 
     def release(self) -> None:
+        self.compiled.leave()
         self._hooks.close()
         self._entry_hooks.close()
         self._stand_ins.clear()
@@ -260,6 +292,7 @@ class Weights:
 
     def before_compiling(self) -> None:
         """Dynamo cannot trace a guarded weight, and would compile again in every step in which it meets one."""
+        self.compiled.before_compiling()
         if any(gather.is_guarding for gather in self._gathers.values()):
             self.wait()
             self._knows_entries = False
@@ -305,9 +338,12 @@ class Weights:
         if is_scripted(module) or getattr(module, "ddpsim_reads_weights_in_python", False):
             return
         if is_compiled(module):
-            wait = self._waiter(module.parameters())
-            if undo := internals.before_compiled_call(module, wait):
+            is_whole = self._bucket_of.keys() <= set(map(id, module.parameters()))
+            wait = self.compiled.enter if is_whole else self._waiter(module.parameters())
+            if undo := internals.around_compiled_call(module, wait, self.compiled.leave):
                 self._entry_hooks.callback(undo)
+            elif is_whole:
+                self.compiled.watch(module, self._entry_hooks)
             else:
                 self._entry_hooks.enter_context(module.register_forward_pre_hook(EagerOnlyHook(module, wait)))
             return
@@ -354,13 +390,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=finish_all_gathers)
 
 
-@cache
-def _wait_before_compiling() -> None:
-    def tell_all() -> None:
-        for weights in list(_all_weights):
-            weights.before_compiling()
-
-    internals.before_compiling(tell_all)
+def _wait_before_compiling(*_: object) -> None:
+    for weights in list(_all_weights):
+        weights.before_compiling()
 
 
 @cache
