@@ -128,7 +128,7 @@ def test_a_hook_runs_before_a_compiled_call_until_it_is_undone(monkeypatch):
 
 def test_a_hook_runs_before_compiling():
     seen = []
-    internals.before_compiling(lambda: seen.append("before"))
+    internals.before_compiling(lambda *_: seen.append("before"))
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert seen
 
