@@ -1,4 +1,4 @@
-"""What one bucket of deterministic mode costs the host under the CUDA settings, at any world size and with no GPU.
+"""What a bucket of deterministic mode, and a parameter of the sharded step, cost the host. It needs no GPU.
 
     python benchmarks/host_time.py
 
@@ -6,9 +6,13 @@ The real hook and stream executor run on meta tensors and torch's fake process g
 The time is this thread's CPU time in Python and torch. A GPU adds its driver's: the launches of NCCL and of the sum
 kernel, and the events between streams. `make test-gpu` measures the whole. A bucket whose length the
 ranks do not divide needs uneven all-to-alls and a broadcast of the remainder. The last column is for scale.
+
+The second table counts the calls, to Python and to C, that one more parameter adds to a step with fused AdamW, and
+their CPU time. It runs on one rank, which owns every parameter, so it is the most that a rank can have.
 """
 
 import argparse
+import cProfile
 import statistics
 import time
 import weakref
@@ -23,6 +27,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import ddpsim
 from ddpsim.units import MIB
 from ddpsim_torch.comm import executors, nodes, stream_executor
 from ddpsim_torch.comm.sums import fused
@@ -78,6 +83,39 @@ def host_s(call: Callable[[], object], rounds: int, calls: int = 200) -> float:
     return statistics.median(times[1:])
 
 
+def training_step(strategy: str, layers: int) -> Callable[[], None]:
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(layers)))
+    module, optimizer = ddpsim.prepare(model, torch.optim.AdamW(model.parameters(), fused=True), strategy=strategy)
+
+    def step() -> None:
+        module(torch.ones(8)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(3):
+        step()
+    return step
+
+
+def calls_in(step: Callable[[], None]) -> int:
+    (profile := cProfile.Profile()).runcall(step)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def print_cost_of_a_parameter(rounds: int) -> None:
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    steps = {name: (training_step(name, 50), training_step(name, 150)) for name in ("ddp", "sharded")}
+    times = [
+        {name: host_s(large, 1, 10) - host_s(small, 1, 10) for name, (small, large) in steps.items()}
+        for _ in range(rounds)
+    ]
+    print("\n| Strategy | Calls for each parameter | Host time for each parameter |\n|---|---:|---:|")
+    for name, (small, large) in steps.items():
+        seconds = statistics.median(each[name] for each in times)
+        print(f"| {name} | {(calls_in(large) - calls_in(small)) / 200:.1f} | {seconds / 200 * 1e6:.0f} µs |")
+    dist.destroy_process_group()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=15)
@@ -92,6 +130,7 @@ def main() -> None:
             calls.append(partial(dist.all_reduce, torch.empty(BUCKET_BYTES // 4, device=META), async_op=True))
             cells = " | ".join(f"{host_s(call, rounds) * 1e6:.0f} µs" for call in calls)
         print(f"| {world_size} | {f'nodes of {node_size}' if node_size > 1 else 'flat'} | {cells} |")
+    print_cost_of_a_parameter(rounds)
 
 
 if __name__ == "__main__":

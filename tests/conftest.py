@@ -56,3 +56,12 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {count} CUDA device(s)")
     if item.get_closest_marker("namespaces") and not has_namespaces():
         pytest.skip("needs Linux user namespaces and iproute2")
+
+
+GPU_ORDER = ("test_what_users_run", "test_prepare", "test_wrap", "test_profile", "test_record", "test_validate")
+"""`make test-gpu` stops at a time limit, so the tests of what most users run come first."""
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("markexpr") == "gpu":
+        items.sort(key=lambda item: GPU_ORDER.index(name) if (name := item.path.stem) in GPU_ORDER else len(GPU_ORDER))

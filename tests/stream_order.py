@@ -9,9 +9,10 @@ another stream may still use. The checker also logs what each rank gives to NCCL
 import functools
 import itertools
 import sys
+import threading
 import weakref
 from collections import defaultdict, deque
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -30,6 +31,11 @@ _GROUP_CALLS = (
     *("_allgather_base", "all_gather_single", "_reduce_scatter_base", "reduce_scatter_single"),
 )
 _checker = None
+
+
+def _is_checked():
+    """The thread that serves shards is not: it runs the code that a rank's own fetch does, which is."""
+    return _checker is not None and threading.current_thread() is threading.main_thread()
 
 
 class Call(NamedTuple):
@@ -58,7 +64,12 @@ class Stream:
         _checker.wait(self, other.clock)
 
     def wait_event(self, event):
-        _checker.wait(self, event.clock)
+        if _is_checked():
+            _checker.wait(self, event.clock)
+
+    def synchronize(self):
+        if _is_checked():
+            _checker.wait(_checker.default_stream, self.clock)
 
     def record_event(self, event=None):
         event = event or Event()
@@ -264,6 +275,7 @@ def checked_streams(*, without_wait=None):
     patches = [
         (torch.cpu, "Stream", Stream),
         (torch.cpu, "Event", Event),
+        (torch.cpu, "stream", lambda stream, real=torch.cpu.stream: real(stream) if _is_checked() else nullcontext()),
         (torch.cpu, "_current_stream", checker.default_stream),
         (torch.Tensor, "record_stream", lambda tensor, stream: checker.record_stream(tensor, stream)),
         (torch.futures, "wait_all", lambda waited: [future.wait() for future in waited]),
@@ -329,12 +341,38 @@ def _uneven_as_nccl_does(all_gather):
     return gather
 
 
+def _first_misordered(calls_by_rank):
+    """Ranks must issue their collectives in one order, even on different communicators, as if each blocked the host.
+    The first send or receive on a communicator does block it, until the other end has come to connect."""
+    queues, connected = [deque(calls) for calls in calls_by_rank], set()
+    while any(queues):
+        fronts = defaultdict(list)
+        for queue in queues:
+            while queue and queue[0].peer is not None and _pair_of(queue[0]) in connected:
+                queue.popleft()
+            if queue:
+                fronts[queue[0].group if queue[0].peer is None else _pair_of(queue[0])].append(queue)
+        met = {key: each for key, each in fronts.items() if len(each) == (2 if type(key) is tuple else each[0][0].size)}
+        if fronts and not met:
+            return [(process, queue[0].group, queue[0].name) for process, queue in enumerate(queues) if queue]
+        connected |= {key for key in met if type(key) is tuple}
+        for queue in itertools.chain.from_iterable(met.values()):
+            queue.popleft()
+    return None
+
+
+def _pair_of(call):
+    return call.group, *sorted((call.rank, call.peer))
+
+
 def first_deadlock(calls_by_rank):
     """Plays the ranks' `calls` under NCCL's rules, and returns the calls at which they get stuck, if they do.
 
     A communicator runs one call at a time in the order of issue, with no tags and no buffers. Sends and receives are
-    taken as ungrouped, which is the worst case.
+    taken as ungrouped, which is the worst case. Two more rules hold across communicators: see `_first_misordered`.
     """
+    if misordered := _first_misordered(calls_by_rank):
+        return misordered
     by_group = [defaultdict(deque) for _ in calls_by_rank]
     by_stream = [defaultdict(deque) for _ in calls_by_rank]
     for process, calls in enumerate(calls_by_rank):

@@ -192,7 +192,7 @@ def test_taking_out_any_one_wait_makes_a_race(results):
     package, written = Path(ddpsim_torch.__file__).parent, set()
     folders = ("comm", "differentiable", "runtime/ddp", "runtime/microbatches")
     for path in (path for folder in folders for path in package.glob(f"{folder}/*.py")):
-        if path.name != "thread_executor.py":
+        if path.name not in ("thread_executor.py", "peers.py"):  # the sharded step's tests have the second
             lines = enumerate(path.read_text(encoding="utf-8").splitlines(), start=1)
             written |= {
                 f"{path.name}:{n}"
@@ -225,3 +225,13 @@ def test_headers_connect_no_pairs(results):
     names = [call.name for call in results[0]["differentiable_calls"][1]]
     assert "gather" in names[0]
     assert not {"send", "recv_", "alltoall_base_"} & set(names[:3])
+
+
+def test_a_second_communicator_does_not_make_another_order_safe():
+    def calls(rank, *listed):
+        return [Call(group, rank, 2, name, peer, group, {group: 1}) for group, name, peer in listed]
+
+    first, second = ("a", "allreduce_", None), ("b", "allreduce_", None)
+    assert not first_deadlock([calls(0, first, second), calls(1, first, second)])
+    assert first_deadlock([calls(0, first, second), calls(1, second, first)])
+    assert first_deadlock([calls(0, ("pair", "send", 1), first), calls(1, first, ("pair", "recv_", 0))])

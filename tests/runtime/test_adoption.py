@@ -3,7 +3,9 @@
 import copy
 import io
 import math
+import re
 import sys
+import tempfile
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,12 +15,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import ddpsim
+from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.base.parameters import gradients_of
 from ddpsim_torch.comm.peers import Shelf
 from ddpsim_torch.runtime.sharded.adoption import Adoption
@@ -294,6 +299,59 @@ def a_second_wrapper(loop):
     loop.train(steps=range(3, STEPS))
 
 
+@habit(optimizer=partial(torch.optim.NAdam, eps=1e-3))
+def distributed_checkpoints_of_one_rank_and_in_the_background(loop):
+    def through(save, **options):
+        with tempfile.TemporaryDirectory() as folder:
+            folder = from_rank(folder, 0, loop.group) if "process_group" in options else folder
+            state = {"optimizer": loop.optimizer.state_dict()["state"]}
+            if hasattr(result := save(state, checkpoint_id=folder, **options), "result"):
+                result.result()
+            dcp.load(state := tree_map(torch.zeros_like, state), checkpoint_id=folder, **options)
+        return state
+
+    loop.train(loop.once(lambda: through(dcp.save, no_dist=True)), steps=range(4))
+    loop.seen.append(through(dcp.async_save, process_group=loop.group))
+    loop.optimizer.load_state_dict(saved(loop.optimizer.state_dict()))
+    loop.train(steps=range(4, STEPS))
+
+
+@habit()
+def an_operator_that_writes_to_a_gradient_by_keyword(loop):
+    loop.train(loop.once(lambda: torch.clamp(loop.weight.grad, max=0, out=loop.weight.grad).shape, None))
+
+
+@habit(fetches=False)
+def gradients_listed_once(loop):
+    loop.train(steps=[0], set_to_none=False)
+    listed = [p.grad for p in loop.model.parameters()]
+    loop.train(lambda _: torch._foreach_mul_(listed, 0.01), steps=range(1, STEPS), set_to_none=False)
+
+
+@habit()
+def a_hook_that_keeps_its_gradient_and_reads_another(loop):
+    kept = []
+    loop.weight.register_post_accumulate_grad_hook(lambda weight: kept.append(weight.grad))
+    loop.model.embedding.weight.register_hook(lambda _: loop.seen.append(loop.weight.grad.clone()))
+    loop.train(loop.once(lambda: kept[-1].clone()), lambda _: kept.clear())
+
+
+@habit("memory that the script shares")
+def weights_swapped_with_kept_ones(loop):
+    other = [torch.zeros(11, 20)]
+
+    def swap():
+        loop.weight.data, other[0] = other[0], loop.weight.data
+
+    loop.train(after=loop.once(swap, None))
+    loop.seen += other
+
+
+@habit("cannot be sharded|memory that the script shares")
+def weights_shared_with_another_process(loop):
+    loop.train(after=loop.once(lambda: loop.weight.share_memory_().shape))
+
+
 @habit("needs whole gradients in every step")
 def all_ranks_read_all_gradients_always(loop):
     loop.train(lambda _: loop.seen.append(sum(p.grad.abs().sum() for p in loop.model.parameters())))
@@ -346,7 +404,7 @@ def one_rank_skips_a_step(loop):
         loop.optimizer.zero_grad()
 
 
-@habit("join()")
+@habit("join")
 def uneven_inputs_from_the_second_epoch(loop):
     loop.train(steps=range(2))
     with loop.ddp.join():
@@ -382,7 +440,9 @@ def test_a_habit_gives_the_result_of_stock_ddp(group, name):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
     assert fetches or not fetch.called
     assert adopted.adoption.strategy == ("sharded" if ends == "sharded" else "ddp"), adopted.notes
-    assert [ends in note for note in adopted.notes] == ([] if ends == "sharded" else [True]), adopted.notes
+    assert [bool(re.search(ends, note)) for note in adopted.notes] == ([] if ends == "sharded" else [True]), (
+        adopted.notes
+    )
 
 
 @on_ranks(2)

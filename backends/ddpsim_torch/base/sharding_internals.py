@@ -4,9 +4,11 @@ Each has a test in `tests/base/test_sharding_internals.py`, so that a new torch 
 """
 
 import importlib
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,9 +16,6 @@ import torch.distributed as dist
 from torch import Tensor, nn, optim
 from torch._C._distributed_c10d import HashStore, Logger, Reducer
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
-
-__all__ = ["tree_map_only"]
 
 # Tensors that stand for others
 
@@ -125,6 +124,10 @@ def any_has_backward_hooks(modules: Sequence[nn.Module]) -> bool:
     return bool([True for module in modules if module._backward_hooks or module._backward_pre_hooks])
 
 
+def any_has_hooks(parameters: Sequence[Tensor]) -> bool:
+    return bool([True for each in parameters if each._backward_hooks or each._post_accumulate_grad_hooks])
+
+
 def around_compiled_call(
     module: nn.Module, before: Callable[[], None], after: Callable[[], None]
 ) -> Callable[[], None] | None:
@@ -156,6 +159,22 @@ def after_state_dict(module: nn.Module, hook: Callable[..., None]) -> torch.util
     """Unlike the public method, it takes a hook of any type."""
     handle: torch.utils.hooks.RemovableHandle = module._register_state_dict_hook(hook)
     return handle
+
+
+# torch.distributed.checkpoint
+
+
+def ranks_in_checkpoint() -> int | None:
+    """From inside its `save` or `load`, how many ranks take part. It tells a tensor nothing of that."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name in ("_save_state_dict", "_load_state_dict") and "distW" in frame.f_locals:
+            return int(frame.f_locals["distW"].get_world_size())
+    return None
+
+
+def is_staging(frame: FrameType) -> bool:
+    """Whether the frame is one that copies a state to the host for `async_save`."""
+    return bool(frame.f_globals.get("__name__") == "torch.distributed.checkpoint._state_dict_stager")
 
 
 # Optimizers

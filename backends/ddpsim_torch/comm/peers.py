@@ -8,6 +8,7 @@ or has reached the end of its script. All of it runs over private Gloo groups, w
 import atexit
 import itertools
 import json
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -16,7 +17,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -28,6 +29,7 @@ from torch.futures import Future
 from ddpsim.errors import InputError, RunError
 from ddpsim_torch.base.sharding_internals import hang_up, hang_up_all_groups
 from ddpsim_torch.base.signals import signals_deferred
+from ddpsim_torch.comm import executors
 from ddpsim_torch.comm.operations import Exchange, Finish, Operation, Start
 from ddpsim_torch.comm.private_groups import private_gloo_group, private_gloo_groups
 from ddpsim_torch.comm.thread_executor import ThreadExecutor
@@ -51,19 +53,34 @@ before_leaving: list[Callable[[], None]] = []
 class _Stock:
     """What a shelf holds. It stays until every rank has let go of its shelf, since any may still fetch from it."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, on_streams: bool) -> None:
         self.items: dict[Any, Any] = {}
         self.edition = 0
         self.changed = threading.Condition()
-        self.written: torch.cuda.Event | None = None
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._device, self._streams = device, torch.get_device_module(device)
+        self._stream = (
+            self._streams.Stream(**{"device": device} if device.type == "cuda" else {}) if on_streams else None
+        )
+        self._written: object = None
+
+    def publish(self) -> None:
+        with self.changed:
+            if self._stream is not None:
+                self._written = self._streams.current_stream(self._device).record_event()
+            self.edition += 1
+            self.changed.notify_all()
 
     def copy_to(self, out: Tensor, key: Key) -> None:
         """On a stream of its own, since the rank's may be held up by a collective that waits for the reader."""
-        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
-            if self.stream and self.written:
-                self.stream.wait_event(self.written)
-            out.copy_(self.items[key[0]][key[1]].detach().reshape(-1).view(torch.uint8))
+        held = self.items[key[0]][key[1]].detach()
+        if self._stream is None:
+            out.copy_(held.reshape(-1).view(torch.uint8))
+            return
+        # A new thread is on GPU 0, where leaving the stream's block would open a context.
+        with torch.cuda.device(held.get_device()), self._streams.stream(self._stream):
+            self._stream.wait_event(self._written)
+            out.copy_(held.reshape(-1).view(torch.uint8))
+        self._stream.synchronize()
 
 
 class Shelf:
@@ -75,12 +92,7 @@ class Shelf:
 
     def publish(self) -> None:
         """A rank that is asked for an edition which it has not reached yet answers when it has."""
-        stock = self._stock
-        with stock.changed:
-            if stock.stream:
-                stock.written = torch.cuda.current_stream(stock.stream.device).record_event()
-            stock.edition += 1
-            stock.changed.notify_all()
+        self._stock.publish()
 
     def fetch(self, key: Key, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The ranks' tensors under this key, which have `sizes` elements, as one new vector on the CPU."""
@@ -99,7 +111,8 @@ class Peers:
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self._group, self._pid = weakref.ref(group), os.getpid()
+        self._group: Callable[[], Any] = weakref.ref(group)
+        self._pid = os.getpid()
         self._names = dist.get_process_group_ranks(group)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._stocks: dict[int, _Stock] = {}
@@ -143,7 +156,7 @@ class Peers:
     def shelf(self, device: torch.device) -> Shelf:
         """All ranks make their shelves in the same order, and meet before anyone fetches."""
         number = next(self._numbers)
-        self._stocks[number] = _Stock(device)
+        self._stocks[number] = _Stock(device, on_streams=executors.runs_on_streams(self._group(), device))
         shelf = Shelf(self, number, self._stocks[number])
         weakref.finalize(shelf, self._forget, number).atexit = False
         return shelf
@@ -229,7 +242,7 @@ class Peers:
                     stock.changed.wait_for(lambda: stock.edition >= edition or self._is_leaving)
                 stock.copy_to(answer[:-1], key)
                 answer[-1] = stock.edition >= edition
-            except (LookupError, RuntimeError):
+            except Exception:  # whatever it is, the rank that asked must hear of it
                 answer[-1] = 0
         with suppress(RuntimeError):
             self._service.send([answer], rank, tag).wait()
@@ -258,6 +271,9 @@ def peers_of(group: dist.ProcessGroup, device: torch.device) -> Peers:
         _peers[group] = Peers(group, device)
         if group.size() > 1:
             _everyone.append(_peers[group])
+            if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) != "spawn":
+                # A forked rank runs no exit handlers. This runs while its exception, if any, is on its way out.
+                multiprocessing.util.Finalize(None, lambda: leave(failed=any(sys.exc_info())), exitpriority=-100)
     return _peers[group]
 
 

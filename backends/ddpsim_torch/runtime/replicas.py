@@ -1,7 +1,9 @@
 """What keeps the ranks' copies of a model alike, under the strategies that do not have DDP to do it."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -12,9 +14,10 @@ from torch.futures import Future
 from ddpsim.errors import InputError, RunError
 from ddpsim.units import MIB
 from ddpsim_torch.base.devices import device_of
+from ddpsim_torch.base.module_hooks import OwnHook, is_scripted
 from ddpsim_torch.base.parameters import ddp_parameters, gradients_of
-from ddpsim_torch.base.torch_internals import names_ignored_by_ddp
-from ddpsim_torch.comm.communicator import Communicator
+from ddpsim_torch.base.torch_internals import collectives_started, names_ignored_by_ddp
+from ddpsim_torch.comm.communicator import Communicator, calls_started
 
 _BROADCAST_BYTES = 64 * MIB
 
@@ -97,3 +100,25 @@ def naming_a_lost_rank() -> Iterator[None]:
     except RuntimeError as error:
         _, named, cause = str(error).partition("\n\nAt:")[0].rpartition("RunError: ")
         raise RunError(cause if named else f"a collective failed, as when another rank dies: {cause}") from error
+
+
+class ForwardWatch:
+    """Tells whether the model's forward has communicated, which its backward then does too.
+
+    NCCL needs all ranks to issue their calls in one order, even on different communicators. Ranks that leave different
+    parameters unused finish a bucket at different points of such a backward, so their buckets must wait for its end.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.has_communicated = False
+        self._started = 0
+        if not is_scripted(model):
+            before, after = (OwnHook(model, partial(_count, weakref.ref(self), each)) for each in (True, False))
+            for handle in (model.register_forward_pre_hook(before), model.register_forward_hook(after)):
+                weakref.finalize(self, handle.remove)
+
+
+def _count(noted: "weakref.ref[ForwardWatch]", is_before: bool, *arguments: object) -> None:
+    if (watch := noted()) is not None and not watch.has_communicated:
+        started = collectives_started() + calls_started()
+        watch.has_communicated, watch._started = not is_before and started != watch._started, started

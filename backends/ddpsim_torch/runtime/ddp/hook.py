@@ -1,10 +1,8 @@
 """The DDP communication hook behind `wrap`: deterministic reduction, regrouped buckets, or both."""
 
 import itertools
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -14,18 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.errors import InputError
 from ddpsim_torch.base.devices import clock_for
-from ddpsim_torch.base.module_hooks import OwnHook, is_scripted
 from ddpsim_torch.base.parameters import ddp_parameters
 from ddpsim_torch.base.torch_internals import (
     GradBucket,
     after_backward,
-    collectives_started,
     delays_all_reduce,
     in_backward,
     uses_python_reducer,
 )
 from ddpsim_torch.comm import executors
-from ddpsim_torch.comm.communicator import Communicator, calls_started
+from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.futures import raising
 from ddpsim_torch.comm.shards import even_sizes
 from ddpsim_torch.comm.sums.eager import as_real
@@ -33,6 +29,7 @@ from ddpsim_torch.runtime.base import ObservedBucket
 from ddpsim_torch.runtime.ddp.fine_buckets import Arrival, Regrouper
 from ddpsim_torch.runtime.ddp.reducers import BackendReducer, Launch, TreeReducer
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout, Segment
+from ddpsim_torch.runtime.replicas import ForwardWatch
 
 _BACKWARDS_BEFORE_REBUILD = 1
 """DDP rebuilds its buckets once, after so many passes. It takes longer only under static_graph."""
@@ -64,9 +61,8 @@ class Hook:
         }
         self._layouts: dict[tuple[int, ...], BucketLayout] = {}
         self._layouts_are_final = False
-        self._holds_buckets = False
+        self.forward_watch: ForwardWatch | None = None
         self._held: list[Callable[[], None]] = []
-        self._started_before_forward = 0
 
     def __reduce__(self) -> NoReturn:
         """DDP's copies lose their hook, and would train with other bits or buckets without a word."""
@@ -81,7 +77,8 @@ class Hook:
             self._held = []  # the last backward may have ended in an exception
             if not self._layouts_are_final:
                 self._layouts.clear()
-        launch = self._hold if self._holds_buckets and in_backward() else self._launch
+        holds = self.forward_watch is not None and self.forward_watch.has_communicated
+        launch = self._hold if holds and in_backward() else self._launch
         if self._regrouper:
             future = self._regrouper.add(bucket, launch)
         else:
@@ -92,27 +89,6 @@ class Hook:
 
     def bucket_layouts(self) -> Sequence[BucketLayout] | None:
         return list(self._layouts.values()) if self._layouts_are_final else None
-
-    def keep_one_order(self, model: nn.Module) -> None:
-        """For ranks that may leave different parameters unused, and so finish a bucket at different points of backward.
-
-        NCCL needs all ranks to issue their calls in one order, even on different communicators. So once a forward has
-        communicated, which its backward then does too, the buckets wait until backward has ended.
-        """
-        own = weakref.ref(self)
-
-        def count(*_: object, is_before: bool) -> None:
-            if (hook := own()) is not None and not hook._holds_buckets:
-                started = collectives_started() + calls_started()
-                hook._holds_buckets = not is_before and started != hook._started_before_forward
-                hook._started_before_forward = started
-
-        handles = (
-            model.register_forward_pre_hook(OwnHook(model, partial(count, is_before=True))),
-            model.register_forward_hook(OwnHook(model, partial(count, is_before=False))),
-        )
-        for handle in handles:
-            weakref.finalize(self, handle.remove)
 
     def _hold(self, parameters: Sequence[Tensor], parts: Sequence[Tensor]) -> Future[Tensor]:
         if not self._held:
@@ -166,8 +142,8 @@ def registered_hook(
     hook = Hook(ddp.process_group, parameters, deterministic, groups)
     ddp.register_comm_hook(hook, Hook.reduce)
     on_streams = executors.runs_on_streams(ddp.process_group, hook.parameters[0].device)
-    if ddp.find_unused_parameters and not ddp.static_graph and on_streams and not is_scripted(ddp.module):
-        hook.keep_one_order(ddp.module)
+    if ddp.find_unused_parameters and not ddp.static_graph and on_streams:
+        hook.forward_watch = ForwardWatch(ddp.module)
     return hook
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import optim
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -64,7 +65,7 @@ class Adoption:
             names = [name for name, each in self._parameters.items() if each in optimized]
             if not names or all(each.grad is None for each in self._parameters.values()):
                 return  # another model's optimizer, or a step before training
-            with on_device_of(ddp.module):
+            with on_device_of(ddp.module), torch.inference_mode(False):
                 self._switch(ddp, optimizer, names)
         _waiting.remove(self)
         self._parameters, self._groups = {}, []
@@ -73,6 +74,8 @@ class Adoption:
         reason, shared = why_not_adoptable(ddp, optimizer), None
         if in_backward():
             reason = "the optimizer steps during backward"
+        if not set(self._parameters.values()) <= set(ddp.module.parameters()):
+            reason = "a parameter has left the model since DDP was built"
         if reason is None:
             weights = list(self._parameters.values())
             state = [optimizer.state.get(each) for each in weights]
@@ -100,6 +103,8 @@ def why_not_adoptable(ddp: DistributedDataParallel, optimizer: optim.Optimizer) 
         return f"its DDP uses {feature}"
     if not is_shardable(optimizer):
         return f"{type(optimizer).__name__} is not known to update each tensor from that tensor alone"
+    if any(group.get("capturable") for group in optimizer.param_groups):
+        return "its optimizer is meant for a CUDA graph, which cannot hold the sharded step"
     if any(step.optimizer is optimizer for step in live_steps):
         return "its optimizer is sharded for another model already"
     try:

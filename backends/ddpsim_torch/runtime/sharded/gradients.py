@@ -99,7 +99,7 @@ class Gradient(Sharded):
 
     def __init__(self, piece: Piece, parameter: Tensor, summing_dtype: torch.dtype) -> None:
         self.piece, self.summing_dtype = piece, summing_dtype
-        self.shape, self.strides, self.dtype = parameter.shape, piece.like.stride(), parameter.dtype
+        self.shape, self.strides, self.dtype = parameter.shape, piece.strides, parameter.dtype
         self.device = parameter.device
 
     def restart(self, round_: Round | None) -> None:
@@ -166,7 +166,10 @@ class ShardedGradient(ShardedTensor):
         first: Any
         name, (first, *rest) = func.overloadpacket.__name__, args or (None,)
         several = isinstance(first, list | tuple)
-        tensors, options = first if several else [first], {key for key, each in (kwargs or {}).items() if each}
+        tensors, options = (
+            first if several else [first],
+            {key for key, each in (kwargs or {}).items() if each is not None},
+        )
         single = name.removeprefix("_foreach_")
         if any(isinstance(each, ShardedTensor) for each in rest) or options or name == "detach":
             pass

@@ -49,8 +49,13 @@ class Magnitudes:
             largest = torch.stack(torch._foreach_norm(pieces, math.inf))
         return torch.stack([norms.double().square(), largest.double()])
 
-    def share(self, own: list[Tensor], used: list[bool]) -> tuple[Callable[[], Tensor], list[bool]]:
-        """Returns what gives `Round.magnitudes`, and for each parameter whether any rank has a gradient for it."""
+    def share(
+        self, own: list[Tensor], used: list[bool], *, counts_users: bool
+    ) -> tuple[Callable[[], Tensor], list[int]]:
+        """Returns what gives `Round.magnitudes`, and for each parameter how many ranks have a gradient for it.
+
+        A rank that has them all gets no counts unless it asks, so that its host need not wait for the GPU.
+        """
         vector = torch.zeros(2 * self._width + len(used), dtype=torch.float64, device=self._communicator.device)
         table, users, places = vector[: -len(used)].view(2, -1), vector[-len(used) :], self._places
         table[:, self._mine] = torch.cat(own, 1)
@@ -63,7 +68,7 @@ class Magnitudes:
             wait(future)
             return torch.stack([table[0][places].sum(1).sqrt(), table[1][places].amax(1)])
 
-        if all(used):  # this rank knows the answer, so its host need not wait for the GPU
-            return magnitudes, used
+        if all(used) and not counts_users:
+            return magnitudes, []
         wait(future)
-        return magnitudes, [count > 0 for count in users.tolist()]
+        return magnitudes, users.long().tolist()

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ddpsim_torch.base.module_hooks import OwnHook, is_scripted
-from ddpsim_torch.base.sharding_internals import after_state_dict, tree_map_only
-from ddpsim_torch.base.torch_internals import own_parameters
+from ddpsim_torch.base.sharding_internals import after_state_dict
+from ddpsim_torch.base.torch_internals import own_parameters, tree_map_only
 from ddpsim_torch.comm.peers import Peers
 from ddpsim_torch.runtime.checkpoints import State
 from ddpsim_torch.runtime.sharded.ownership import ShardedBucket
@@ -78,7 +78,7 @@ class Masters:
             for parameter, piece in zip(bucket.parameters, bucket.pieces, strict=True):
                 master = Master(self.shelf, ("master", piece.index), piece, piece.like, parameter.device, self._touched)
                 master.parameter, master.is_vector, self.of[parameter] = parameter, True, master
-                self.shelf.items["master"][piece.index] = piece.within(bucket.updated)
+                self.shelf.items["master"][piece.index] = bucket.updated[piece.place]
         self.hooks = ExitStack()
         for module in model.modules():
             if held := {name: self.of[each] for name, each in own_parameters(module).items() if each in self.of}:

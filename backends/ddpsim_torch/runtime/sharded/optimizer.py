@@ -48,9 +48,7 @@ class ShardedOptimizer:
         self.parts = _in_parts(buckets) if is_elementwise(optimizer) else [buckets]
         self._pieces = {id(each): piece for b in buckets for each, piece in zip(b.parameters, b.pieces, strict=True)}
         self._tensors = {
-            piece: piece.for_optimizer(piece.within(bucket.updated))
-            for bucket in buckets
-            for piece in bucket.own_pieces
+            piece: piece.for_optimizer(bucket.updated[piece.place]) for bucket in buckets for piece in bucket.own_pieces
         }
         self._state = defaultdict(dict, {tensor: state.own[piece.index] for piece, tensor in self._tensors.items()})
         self._members: list[list[int]] = []
@@ -78,7 +76,9 @@ class ShardedOptimizer:
 
     def has_other_switches(self) -> bool:
         """Whether a setting has been turned on or off since the last call, such as momentum, which needs state."""
-        groups = self._optimizer.param_groups
+        groups = [
+            group for group, listed in zip(self._optimizer.param_groups, self._listed, strict=True) if any(listed)
+        ]
         before, self._switches = self._switches, [[each in (0, None) for each in _switches_of(g)] for g in groups]
         return before != self._switches
 

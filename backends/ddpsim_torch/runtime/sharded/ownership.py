@@ -18,7 +18,12 @@ from torch import Tensor, nn
 from ddpsim.errors import InputError
 from ddpsim_torch.base.devices import clock_for
 from ddpsim_torch.base.parameters import in_memory_order, memory_order
-from ddpsim_torch.base.sharding_internals import is_dispatched_to_python, storage_handle, storage_users
+from ddpsim_torch.base.sharding_internals import (
+    is_dispatched_to_python,
+    storage_handle,
+    storage_use_count,
+    storage_users,
+)
 from ddpsim_torch.comm.sums.eager import as_real
 from ddpsim_torch.runtime.base import ObservedBucket
 from ddpsim_torch.runtime.norms import ALIGNMENT_ELEMENTS
@@ -36,33 +41,28 @@ class Piece:
     """Counts the parameters of all buckets."""
     like: Tensor
     """On the meta device, with the parameter's shape, its strides in the bucket, and the dtype that is updated."""
+    strides: tuple[int, ...]
     sizes: Sequence[int]
     """How many elements each rank owns."""
     owners: Sequence[int]
     is_mine: bool
+    is_cut: bool
     start: int
     stop: int
-    offset: int
-    """Where it begins in this rank's shard."""
-
-    @property
-    def is_cut(self) -> bool:
-        return len(self.owners) > 1
+    place: slice
+    """Where it lies in this rank's shard."""
 
     def of(self, whole: Tensor) -> Tensor:
         """This part of a tensor that has the parameter's shape, as a vector."""
         return in_memory_order(whole, self.like)[self.start : self.stop]
 
-    def within(self, shard: Tensor) -> Tensor:
-        return shard[self.offset : self.offset + self.stop - self.start]
-
     def shaped(self, vector: Tensor) -> Tensor:
         """A view in the parameter's shape, of a vector that has all of it."""
-        return vector.as_strided(self.like.shape, self.like.stride())
+        return vector.as_strided(self.like.shape, self.strides)
 
     def for_optimizer(self, vector: Tensor) -> Tensor:
         """An optimizer such as Muon needs the shape, and is never given a part."""
-        return vector if self.is_cut else self.shaped(vector)
+        return vector if self.is_cut else vector.as_strided(self.like.shape, self.strides)
 
 
 class ShardedBucket:
@@ -104,7 +104,7 @@ class ShardedBucket:
         if self.has_master:
             self.updated = first.new_zeros(len(self.updated))
             for piece in self.own_pieces:
-                piece.within(self.updated).copy_(piece.of(named[piece.name].detach()))
+                self.updated[piece.place].copy_(piece.of(named[piece.name].detach()))
 
         # Each weight gets a storage object of its own over that memory, so that `torch.save` and safetensors see
         # separate tensors, and so that other references to it can be counted.
@@ -125,13 +125,19 @@ class ShardedBucket:
         return [2 * size for size in self.sizes] if self.weights.is_complex() else self.sizes
 
     def take_back_weights(self) -> bool:
-        """After `parameter.data = ...`, or an RNN's `flatten_parameters`. False if one no longer fits its place."""
+        """After `parameter.data = ...`, or an RNN's `flatten_parameters`. False if one cannot go back.
+
+        That is so if it no longer fits, if the script still holds what is in its place, or after `share_memory()`.
+        """
         addresses = list(map(Tensor.data_ptr, self.parameters))
         for place, parameter in enumerate(self.parameters) if addresses != self._addresses else ():
             fitting = (self.pieces[place].like.shape, self.weights.dtype, self.weights.device)
             if (parameter.shape, parameter.dtype, parameter.device) != fitting:
                 return False
             if addresses[place] != self._addresses[place]:
+                storage = self.storages[place]
+                if storage.data_ptr() != self._addresses[place] or storage_use_count(storage_handle(storage)) > 1:
+                    return False
                 self._move_in(place)
         return True
 
@@ -163,16 +169,19 @@ class ShardedBucket:
         ends = [0, *(min(max(end - offset, 0), parameter.numel()) for end in accumulate(self.sizes))]
         sizes = [stop - start for start, stop in pairwise(ends)]
         owners = [owner for owner, size in enumerate(sizes) if size] or [0]
+        strides, first = _dense_strides(parameter), max(offset - self.shard.start, 0) if sizes[rank] else 0
         return Piece(
             name=name,
             index=index,
-            like=torch.empty_strided(parameter.shape, _dense_strides(parameter), dtype=parameter.dtype, device="meta"),
+            like=torch.empty_strided(parameter.shape, strides, dtype=parameter.dtype, device="meta"),
+            strides=strides,
             sizes=sizes,
             owners=owners,
             is_mine=rank in owners,
+            is_cut=len(owners) > 1,
             start=ends[rank],
             stop=ends[rank + 1],
-            offset=max(offset - self.shard.start, 0) if sizes[rank] else 0,
+            place=slice(first, first + sizes[rank]),
         )
 
 

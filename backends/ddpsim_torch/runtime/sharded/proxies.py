@@ -5,6 +5,7 @@ its raw pointer gets an error, and never an old value.
 """
 
 import hashlib
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -15,11 +16,11 @@ from torch import Tensor
 from ddpsim_torch.base.sharding_internals import (
     TYPE_CHECK,
     before_assignment_as_data,
+    is_staging,
     point_at,
     tensor_without_memory,
-    tree_map_only,
 )
-from ddpsim_torch.base.torch_internals import PLAIN_TORCH_FUNCTION, changes_or_views_an_input
+from ddpsim_torch.base.torch_internals import PLAIN_TORCH_FUNCTION, changes_or_views_an_input, tree_map_only
 
 _CHECKSUM_ELEMENTS = 2**22
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -69,11 +70,17 @@ class Sharded:
     def assign(self, values: Tensor) -> None:
         self.whole = values
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """`async_save` makes a plain tensor of the values, and then copies a tensor's attributes."""
+
 
 def _on_whole(name: str) -> Callable[..., Any]:
     """For a method that reads the memory without running an operator."""
 
     def method(self: "ShardedTensor", *args: Any, **kwargs: Any) -> Any:
+        if is_staging(sys._getframe(1)):  # it only copies to the host, so the device is spared the whole state
+            self.source.assign(self.source.read())
+            return getattr(self.source.whole, name)(*args, **kwargs)
         return getattr(self.source.resolve(), name)(*args, **kwargs)
 
     return method
@@ -98,6 +105,9 @@ class ShardedTensor(Proxy):
             return args[0].of(args[0].source)
         if func is TYPE_CHECK:
             return args[0].device.type == args[1].device.type
+        if (name := func.overloadpacket.__name__).startswith("new_") or name.endswith("_like"):  # they read no value
+            like = torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device=args[0].device)
+            args = (like, *args[1:])
         # Collectives write to their arguments without saying so.
         may_write = func.namespace != "aten" or changes_or_views_an_input(func)
 

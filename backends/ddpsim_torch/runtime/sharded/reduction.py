@@ -7,6 +7,7 @@
    parameters they used, and how large each gradient is.
 """
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,16 +19,16 @@ import torch
 from torch import Tensor, nn
 from torch.futures import Future
 
-from ddpsim.errors import RunError
+from ddpsim.errors import InputError, RunError
 from ddpsim.strategies.sharded import ShardedSettings
 from ddpsim.units import MIB
-from ddpsim_torch.base.sharding_internals import any_has_backward_hooks
+from ddpsim_torch.base.sharding_internals import any_has_backward_hooks, any_has_hooks, swap_contents
 from ddpsim_torch.base.torch_internals import in_backward
 from ddpsim_torch.comm import executors
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.runtime.base import ObservedStep
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout, Segment
-from ddpsim_torch.runtime.replicas import wait
+from ddpsim_torch.runtime.replicas import ForwardWatch, wait
 from ddpsim_torch.runtime.sharded.backward_pass import BackwardPass
 from ddpsim_torch.runtime.sharded.gradients import Gradient, Round, ShardedGradient
 from ddpsim_torch.runtime.sharded.magnitudes import Magnitudes
@@ -76,6 +77,11 @@ class Reduction:
         self._bucket_index = [index for index, bucket in enumerate(buckets) for _ in bucket.parameters]
         self._pieces = [piece for bucket in buckets for piece in bucket.pieces]
         self._on_streams = executors.runs_on_streams(communicator.group, communicator.device)
+        self.may_take_more_memory = False
+        """Whether as much as DDP's is fine, as for a script that has run under DDP."""
+        self.usage_differs = False
+        """Whether the ranks may leave different parameters unused. It is declared, or seen in the first pass."""
+        self._forward_watch = ForwardWatch(model) if self._on_streams and communicator.size > 1 else None
         self._in_flight: deque[tuple[int, Future[Tensor]]] = deque()
         self._start_pass()
 
@@ -84,7 +90,7 @@ class Reduction:
         self._backward = BackwardPass(accumulators)
         hooks = ExitStack()
         for index, accumulator in enumerate(accumulators):  # as DDP's do, these run after the parameter's own hooks
-            hooks.enter_context(accumulator.register_hook(partial(_on_gradient, weakref.ref(self), index)))
+            hooks.enter_context(accumulator.register_hook(partial(Reduction.on_gradient, weakref.proxy(self), index)))
         self.remove_hooks = weakref.finalize(self, hooks.close)
 
     def arm(self) -> None:
@@ -101,7 +107,7 @@ class Reduction:
             self._start_pass()
         self._backward.follow(output, self._end_backward)
 
-    def on_gradient(self, index: int) -> None:
+    def on_gradient(self, index: int, *gradients: object) -> None:
         complete = self._backward.completed_by(index, self._end_backward)
         if not self.is_armed:
             if self._settings.reduce_dtype:
@@ -116,8 +122,15 @@ class Reduction:
             )
         for each in complete:
             self._missing[self._bucket_index[each]] -= 1
+        if self._missing[self._launched] or (self._shares_order and (self.usage_differs or not self.backward_count)):
+            return
         while not self._missing[self._launched]:
             self._reduce_next()
+
+    @property
+    def _shares_order(self) -> bool:
+        """Whether backward has collectives of its own, among which the buckets must stand alike on all ranks."""
+        return self._forward_watch is not None and self._forward_watch.has_communicated
 
     def _start_pass(self) -> None:
         self._missing = [*(len(bucket.parameters) for bucket in self.buckets), 1]
@@ -154,11 +167,14 @@ class Reduction:
         if self._earlier:  # the script has kept these for more than a step, and their owners are about to drop them
             for gradient in self._earlier.still_needed_by():
                 gradient.resolve()
+        self._followed: set[int] = set()
         self._earlier, number = self.round, self.round.number + 1 if self.round else 0
         self._fetching_rounds = self._fetching_rounds + 1 if self.round and self.round.was_fetched else 0
         self.round = Round(number, self.shelf, has_exact_norms=self._settings.deterministic)
         # Such a hook may look at any gradient, and under DDP would find this rank's own until backward ends.
-        self._keeps_whole = any_has_backward_hooks(self._modules)
+        self._keeps_whole = any_has_backward_hooks(self._modules) or (
+            self.may_take_more_memory and any_has_hooks(self.parameters)
+        )
         holds = bool(self._earlier and self._earlier.still_needed_by())
         self._meetings.start_backward(holds=holds, is_slow=self._fetching_rounds >= FETCHING_ROUNDS)
 
@@ -184,7 +200,7 @@ class Reduction:
         if not self._keeps_whole:
             self._give_proxies(bucket)
         shard = self.round.shards[bucket] = torch.empty_like(bucket.updated)
-        self.round.pieces.update({piece.index: piece.within(shard) for piece in bucket.own_pieces})
+        self.round.pieces.update({piece.index: shard[piece.place] for piece in bucket.own_pieces})
         out, stamps = real_vector(shard), bucket.stamps(self.observed.reductions) if self.observed else {}
         # Gloo's thread does the packing and the measuring itself, which takes both out of backward.
         flat: Any = partial(self._packed, bucket, gradients)
@@ -205,6 +221,10 @@ class Reduction:
         """This rank's terms. What earlier passes left on the shards is added there, without travelling again."""
         gradients: list[Any] = [parameter.grad for parameter in bucket.parameters]
         self._used += [gradient is not None for gradient in gradients]
+        for place, count in enumerate(_reference_counts(gradients)):
+            if count > _UNSHARED and gradients[place].__class__ is Tensor:  # the script holds it, so it must follow
+                self._followed.add(bucket.pieces[place].index)
+                gradients[place] = gradients[place].detach()
         for place in [place for place, each in enumerate(gradients) if each.__class__ is ShardedGradient]:
             kept: Gradient = gradients[place].source
             if kept.whole is not None or kept.piece is not bucket.pieces[place] or (kept.edits and not kept.round):
@@ -221,7 +241,10 @@ class Reduction:
         for piece, parameter in zip(bucket.pieces, bucket.parameters, strict=True) if bucket in self._sharded else ():
             held: Any = parameter.grad
             if held.__class__ is not ShardedGradient or held.source.piece is not piece:
-                parameter.grad = held = ShardedGradient.of(Gradient(piece, parameter, dtype))
+                proxy: Any = ShardedGradient.of(Gradient(piece, parameter, dtype))
+                if piece.index in self._followed and held.__class__ is Tensor:
+                    proxy = _turned_into(held, proxy)
+                parameter.grad = held = proxy
             held.source.restart(self.round)
 
     def _measure(
@@ -261,12 +284,20 @@ class Reduction:
             for bucket in self.buckets:
                 if bucket not in measured:
                     self._measure(bucket, self.round, measured)
-            self.round.magnitudes, used = self._magnitudes.share([measured[each] for each in self.buckets], used)
+            own, is_first = [measured[each] for each in self.buckets], self.backward_count == 1
+            self.round.magnitudes, users = self._magnitudes.share(own, used, counts_users=is_first)
             self.shelf.publish()
             self._gather_whole_gradients(self.round)
-            for parameter, is_used in zip(self.parameters, used, strict=True):
-                if not is_used:
+            for parameter, count in zip(self.parameters, users, strict=False):
+                if not count:
                     parameter.grad = None
+        if self._shares_order and not self.usage_differs and set(users) - {0, self._communicator.size}:
+            if not is_first:
+                raise InputError(
+                    "the ranks left different parameters unused in a model that communicates, which NCCL can only run "
+                    "in one order; train under a plan for a workload whose ddp_kwargs have find_unused_parameters=True"
+                )
+            self.usage_differs = True
         self.on_end()
 
     def _finish_reductions(self) -> None:
@@ -303,8 +334,28 @@ class Reduction:
         for bucket, vector, future in gathers:
             wait(future)
             for parameter, piece, offset in zip(bucket.parameters, bucket.pieces, bucket.offsets, strict=True):
-                parameter.grad = piece.shaped(vector[offset:])
+                parameter.grad = piece.shaped(vector[offset:]).data
                 round_.pieces.pop(piece.index, None)
+
+
+def _turned_into(gradient: Any, proxy: ShardedGradient) -> Any:
+    swap_contents(gradient, proxy)
+    gradient.__class__, gradient.source = ShardedGradient, proxy.source
+    return gradient
+
+
+def _reference_counts(gradients: list[Any]) -> list[int]:
+    return list(map(sys.getrefcount, gradients))
+
+
+def _count_of_an_unshared_gradient() -> int:
+    """It depends on the versions of Python and torch."""
+    parameter = torch.zeros(1, device="cpu")
+    parameter.grad = torch.zeros_like(parameter)
+    return _reference_counts([parameter.grad])[0]
+
+
+_UNSHARED = _count_of_an_unshared_gradient()
 
 
 def _accumulator(parameter: nn.Parameter) -> torch.autograd.graph.Node:
@@ -320,8 +371,3 @@ def _layout(bucket: ShardedBucket, communicator: Communicator) -> BucketLayout:
     places = zip(bucket.parameters, bucket.offsets, strict=True)
     segments = [Segment(each, 0, width * each.numel(), width * offset) for each, offset in places]
     return BucketLayout(communicator=communicator, segments=segments, sizes=bucket.real_sizes)
-
-
-def _on_gradient(reduction: "weakref.ref[Reduction]", index: int, *gradients: object) -> None:
-    if alive := reduction():
-        alive.on_gradient(index)

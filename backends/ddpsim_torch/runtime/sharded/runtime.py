@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 
 from ddpsim.data.buckets import bucket_names
@@ -87,6 +88,8 @@ class ShardedRuntime(Runtime[ShardedSettings]):
             self.model, [[*each.values()] for each in groups], deterministic=self.settings.deterministic
         )
         module.step = self._step = ShardedStep(module, optimizer, groups, self.settings)
+        declared = self.plan.workload.ddp_kwargs if self.plan else {}
+        self._step.reduction.usage_differs = bool(declared.get("find_unused_parameters"))
         return module
 
     def release(self) -> None:
@@ -162,6 +165,8 @@ def check_model(model: nn.Module) -> object:
     shapes = check_shardable(model)
     if (device := device_of(model)).type not in ("cpu", "cuda"):
         raise InputError(f"the model is on the {device.type} device; move it to the CPU or a GPU first")
+    if device.type == "cuda" and any(type(each) is torch.cuda.CUDAGraph for each in gc.get_objects()):
+        raise InputError("a CUDA graph may hold the addresses of the weights, which would move; capture it afterwards")
     aliases(dict(ddp_parameters(model)))
     return shapes
 
@@ -176,6 +181,9 @@ def _check_masters(model: nn.Module, optimizer: optim.Optimizer) -> None:
             raise InputError(f"{name!r} is each rank's own, so it cannot have sharded master weights; {way_out}")
         if parameter.requires_grad and parameter not in optimized:
             raise InputError(f"the optimizer does not hold {name!r}, and no other sees master weights; {way_out}")
+    for name, module in model.named_modules():
+        if getattr(module, "track_running_stats", False) and getattr(module, "affine", False):
+            raise InputError(f"{name!r} keeps running statistics, which need weights of their own dtype; {way_out}")
     if kept := next(iter(aliases(dict(model.named_parameters()))), None):
         raise InputError(
             f"another tensor shares the memory of {kept!r}, as one from state_dict() does, and cannot follow it into "

@@ -182,7 +182,7 @@ class OptimizerState:
             if key in rest and parameter in self._pieces:
                 saved, piece = rest[key], self._pieces[parameter]
                 self._loading[parameter] = {name: self._loaded(piece, name, each) for name, each in saved.items()}
-                rest[key] = {name: each for name, each in saved.items() if self._loading[parameter][name] is None}
+                rest[key] = {name: each for name, each in saved.items() if not getattr(each, "ndim", 0)}
         return state_dict | {"state": rest}
 
     def _loaded(self, piece: Piece, name: str, value: object) -> StateTensor | None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ddpsim.errors import RunError
 from ddpsim_torch.base.parameters import memory_order
+from ddpsim_torch.base.sharding_internals import ranks_in_checkpoint
 from ddpsim_torch.comm.peers import Key, Shelf
 from ddpsim_torch.runtime.sharded.ownership import Piece
 from ddpsim_torch.runtime.sharded.proxies import Sharded, ShardedTensor
@@ -40,9 +41,7 @@ class StateSource(Sharded):
         self.shelf, self.key, self.piece, self._touched = shelf, key, piece, touched
         self.shape, self.dtype, self.device = like.shape, like.dtype, device
         self.has_parameter_shape = like.dim() > 0 and like.shape == piece.like.shape
-        self.strides = (
-            piece.like.stride() if self.has_parameter_shape else torch.empty(like.shape, device="meta").stride()
-        )
+        self.strides = piece.strides if self.has_parameter_shape else torch.empty(like.shape, device="meta").stride()
         self.is_vector = piece.is_cut and self.has_parameter_shape
         self.boxes: dict[tuple[int, ...], Tensor] = {}
 
@@ -78,8 +77,11 @@ class StateSource(Sharded):
         self.whole, self.is_loaded, self.boxes = None, False, {}
 
     def list_boxes(self, *, to_fill: bool) -> None:
-        if to_fill and self.is_loaded and self.whole is not None:
-            self.boxes = {(0,) * len(self.shape): self.whole}
+        """This rank's part. It is the whole tensor if some owners do not take part, as when rank 0 saves alone."""
+        is_alone = (ranks_in_checkpoint() or self.shelf.peers.size) < self.shelf.peers.size
+        if is_alone or (to_fill and self.is_loaded):
+            self.assign(whole := self.read())
+            self.boxes = {(0,) * len(self.shape): whole}
             return
         if to_fill:
             self.whole = None

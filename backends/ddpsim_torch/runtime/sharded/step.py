@@ -89,6 +89,8 @@ class ShardedStep:
 
         self._meetings = Meetings(peers, may_fall_back=on_fall_back is not None, give_up=self._give_up)
         self.reduction = Reduction(self.model, buckets, self._gathered, settings, self.communicator, self._meetings)
+        self.reduction.may_take_more_memory = on_fall_back is not None
+        self.reduction.usage_differs = ddp.find_unused_parameters
         self.reduction.on_end = self._after_backward
         self.weights = Weights(self.model, self._gathered, overlaps=settings.overlap_gathers)
         self.masters = Masters(self.model, [*buckets, *frozen], peers, self._param_dtype)
@@ -227,7 +229,7 @@ class ShardedStep:
 
     def _own_fault(self) -> str | None:
         if not all(bucket.take_back_weights() for bucket in self._gathered):
-            return "a weight's shape, dtype or device has changed"
+            return "a weight has got another shape, dtype or device, or memory that the script shares"
         if self._param_dtype and self.masters.are_being_filled:
             return "a distributed checkpoint was read, and not given to the model's load_state_dict"
         thawed = (name for name, each in self._frozen.items() if each.requires_grad and each.grad is not None)

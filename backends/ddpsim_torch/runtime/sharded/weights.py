@@ -17,7 +17,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from ddpsim.errors import RunError, warn
 from ddpsim_torch.base import sharding_internals as internals
 from ddpsim_torch.base.module_hooks import EagerOnlyHook, OwnHook, is_scripted
-from ddpsim_torch.base.torch_internals import is_compiled, own_parameters
+from ddpsim_torch.base.torch_internals import is_compiled, own_parameters, tree_map_only
 from ddpsim_torch.comm.peers import before_leaving
 from ddpsim_torch.runtime.sharded.compiled import CompiledForward
 from ddpsim_torch.runtime.sharded.ownership import ShardedBucket
@@ -53,7 +53,7 @@ class _Swappable(Proxy):
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is not internals.TYPE_CHECK:
-            internals.tree_map_only(_Swappable, _Swappable.take_real_memory, (args, kwargs))
+            tree_map_only(_Swappable, _Swappable.take_real_memory, (args, kwargs))
         return _on_real_contents(func, args, kwargs)
 
     def take_real_memory(self) -> None:
@@ -119,7 +119,7 @@ def _on_real_contents(func: Callable[..., Any], args: Sequence[Any], kwargs: dic
     def real(tensor: _Swappable) -> Any:
         return tensor.ddpsim_twin if internals.is_dispatched_to_python(tensor) else tensor
 
-    args, kwargs = internals.tree_map_only(_Swappable, real, (args, kwargs or {}))
+    args, kwargs = tree_map_only(_Swappable, real, (args, kwargs or {}))
     with internals.without_subclass_overrides():
         return func(*args, **kwargs)
 
@@ -162,6 +162,7 @@ class Gather:
     def __init__(self, finish: Callable[[], None], device: torch.device) -> None:
         self._finish: Callable[[], None] | None = finish
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.gpu_index = device.index if device.type == "cuda" else -1
         self._guarded: list[tuple[Any, Any]] = []
         self._to_unguard = iter(self._guarded)
         self._thread = threading.get_ident()
@@ -238,6 +239,8 @@ class Weights:
         _all_weights.add(self)
         weakref.finalize(self, _finish_in_background, self._gathers).atexit = False
         internals.before_compiling(_wait_before_compiling)
+        if any(bucket.weights.is_cuda for bucket in buckets):
+            _wait_before_replaying()
 
     def expect(self, bucket: ShardedBucket, finish: Callable[[], None]) -> Gather | None:
         """Guards the bucket until `finish` has been called. Returns the gather if it must be waited for right away."""
@@ -378,7 +381,7 @@ def _finish_in_background(gathers: dict[ShardedBucket, Gather]) -> None:
 
     def finish() -> None:
         for gather in gathers.values():
-            with suppress(RunError):
+            with suppress(RunError), torch.cuda.device(gather.gpu_index):  # or the thread would open GPU 0
                 gather.wait()
 
     if any(gather.is_guarding for gather in gathers.values()):
@@ -393,6 +396,20 @@ if hasattr(os, "register_at_fork"):
 def _wait_before_compiling(*_: object) -> None:
     for weights in list(_all_weights):
         weights.before_compiling()
+
+
+@cache
+def _wait_before_replaying() -> None:
+    """A CUDA graph holds the weights' addresses, and asks nobody."""
+    stock = torch.cuda.CUDAGraph.replay
+
+    @wraps(stock)
+    def replay(graph: torch.cuda.CUDAGraph) -> None:
+        for weights in list(_all_weights):
+            weights.wait()
+        stock(graph)
+
+    torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign,assignment]
 
 
 @cache
