@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import os
 import re
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import ddpsim
+from ddpsim_torch.base import sharding_internals
 from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.base.parameters import gradients_of
 from ddpsim_torch.comm.peers import Shelf
@@ -455,3 +457,14 @@ def test_the_switch_frees_the_reducer_and_the_other_ranks_state(group):
     loop.train(steps=range(2))
     assert sys.getrefcount(held) < reducer
     assert state[0]() is None
+
+
+@on_ranks(2)
+def test_hosts_that_cannot_connect_over_gloo_stay_with_ddp(group):
+    with (
+        mock.patch.object(sharding_internals, "_gloo_devices", []),
+        mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="none"),
+    ):
+        (loop := Loop(group, True)).train()
+    assert (loop.adoption.strategy, len(loop.notes)) == ("ddp", 1)
+    assert "GLOO_SOCKET_IFNAME" in loop.notes[0]

@@ -114,6 +114,8 @@ def test_an_alias_from_before_prepare_follows_the_weight_or_is_refused(group):
 def test_a_prepared_model_that_nobody_holds_is_freed(group, strategy):
     module, optimizer = prepared(group, strategy=strategy)
     train(module, optimizer, group, 2)
+    module(0).backward()
+    optimizer.step()
     held = [weakref.ref(each) for each in (module, optimizer, next(module.parameters()))]
     del module, optimizer
     for _ in range(100):  # the last gathers are finished in the background

@@ -27,8 +27,10 @@ from torch import Tensor
 from torch.futures import Future
 
 from ddpsim.errors import InputError, RunError
-from ddpsim_torch.base.sharding_internals import hang_up, hang_up_all_groups
+from ddpsim_torch.base.groups import from_all_ranks
+from ddpsim_torch.base.sharding_internals import hang_up, hang_up_all_groups, light_gloo_group
 from ddpsim_torch.base.signals import signals_deferred
+from ddpsim_torch.base.torch_internals import PrefixStore, store_of
 from ddpsim_torch.comm import executors
 from ddpsim_torch.comm.operations import Exchange, Finish, Operation, Start
 from ddpsim_torch.comm.private_groups import private_gloo_group, private_gloo_groups
@@ -42,9 +44,11 @@ FAILED_RANK_LINGERS_S = 10.0
 _HANG_UP_AFTER_S = 1.0
 _REQUEST_BYTES = 256
 _REQUEST_TAG = 0
+_CONNECTING_TIME = timedelta(seconds=30)
 _FOR_EVER = timedelta(days=3650)
 
 _peers: "weakref.WeakKeyDictionary[dist.ProcessGroup, Peers]" = weakref.WeakKeyDictionary()
+_attempts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 _everyone: list["Peers"] = []
 before_leaving: list[Callable[[], None]] = []
 """What finishes the messages that other ranks still expect."""
@@ -263,6 +267,22 @@ class Peers:
                 self._unawaited.append(self._send(rank, "forget", -1))
                 return True
         return False
+
+
+def why_unreachable(group: dist.ProcessGroup) -> str | None:
+    """All ranks call this together. A job on NCCL has never shown that its hosts can reach each other over Gloo."""
+    if group in _peers or group.size() == 1:
+        return None
+    _attempts[group] = attempt = _attempts.get(group, 0) + 1
+    store, fault = PrefixStore(f"{group.group_name}:ddpsim:trial:{attempt}", store_of(group)), None
+    from_all_ranks(None, group)  # so that the short timeout is not spent on a slow rank
+    held = []  # until all have connected
+    try:
+        held.append(light_gloo_group(store, group.rank(), group.size(), _CONNECTING_TIME))
+    except RuntimeError as error:
+        said = str(error).splitlines()[0]
+        fault = f"the hosts cannot connect over Gloo, for which GLOO_SOCKET_IFNAME names the interface ({said})"
+    return next(filter(None, from_all_ranks(fault, group)), None)
 
 
 def peers_of(group: dist.ProcessGroup, device: torch.device) -> Peers:

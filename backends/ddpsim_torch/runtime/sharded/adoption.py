@@ -85,7 +85,7 @@ class Adoption:
         for place, what in enumerate(("optimizers", "weights", "optimizer states")) if reason is None else ():
             if any(other and shared and other[place] != shared[place] for _, other in answers):
                 reason = reason or f"the ranks' {what} differ"
-        if reason:
+        if reason := reason or peers.why_unreachable(ddp.process_group):
             self._note(f"The script runs as stock DDP, because {reason}.")
             return
         with signals_deferred():

@@ -70,8 +70,9 @@ class Round:
     def __init__(self, number: int, shelf: Shelf, *, has_exact_norms: bool) -> None:
         self.number, self.shelf, self.has_exact_norms = number, shelf, has_exact_norms
         self.pieces: dict[int, Tensor] = {}
-        """By the parameter's index. They are views of `shards`, which has one for each bucket."""
-        self.shards: dict[object, Tensor] = {}
+        """By the parameter's index. They are views of `shards`."""
+        self.shards: dict[tuple[str, ...], Tensor] = {}
+        """By the bucket's names. Through the bucket itself, `parameter.grad` would keep its parameter for good."""
         self.gradients: list[weakref.ref[Gradient]] = []
         self.magnitudes: Callable[[], Tensor] | None = None
         """Set when the pass has ended. The rows are the 2-norms and the largest magnitudes, in float64."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddpsim_torch.base.module_hooks import OwnHook, is_scripted
+from ddpsim_torch.base.module_hooks import EagerOnlyHook, OwnHook, is_scripted
 from ddpsim_torch.base.sharding_internals import after_state_dict
 from ddpsim_torch.base.torch_internals import own_parameters, tree_map_only
 from ddpsim_torch.comm.peers import Peers
@@ -25,7 +25,7 @@ from ddpsim_torch.runtime.sharded.state_tensors import StateSource, StateTensor
 class Master(StateSource):
     parameter: nn.Parameter
     is_being_filled = False
-    """From `torch.distributed.checkpoint.load` until `load_state_dict`, the master is newer than the model."""
+    """From `torch.distributed.checkpoint.load` until the next use, the master is newer than the model."""
     _as_lent: object = None
 
     def read(self) -> Tensor:
@@ -34,7 +34,7 @@ class Master(StateSource):
         if self.whole is None:
             return self.with_writes(self.fetch())
         self.pass_on_writes()
-        self.whole.copy_(self.with_writes(self.whole))
+        self.whole.copy_(self.with_writes(self.whole if self.is_loaded else self.fetch().to(self.whole.device)))
         self._as_lent = self._as_lent and described(self.whole)
         return self.whole
 
@@ -47,10 +47,13 @@ class Master(StateSource):
         return _with_writes(exact, self.parameter.detach().to(exact.device))
 
     def pass_on_writes(self) -> None:
-        """A script may write to a weight through its `state_dict()`."""
+        """A script may write to a weight through its `state_dict()`, as `torch.distributed.checkpoint.load` does."""
+        if self.is_being_filled:
+            self.parameter.detach().copy_(self.read())
+            self.is_being_filled, self.is_loaded = False, self.whole is not None
         if self.whole is not None and self._as_lent and self._as_lent != (now := described(self.whole)):
             self.parameter.detach().copy_(self.whole)
-            self._as_lent = now
+            self._as_lent, self.is_loaded = now, True
 
     def own(self) -> Tensor:
         if self.is_being_filled:
@@ -58,7 +61,9 @@ class Master(StateSource):
         return _with_writes(super().own(), self.piece.of(self.parameter.detach()).to(super().own().device))
 
     def list_boxes(self, *, to_fill: bool) -> None:
-        self.is_being_filled |= to_fill
+        if to_fill:
+            self.is_being_filled, self._as_lent = True, None
+            self._touched.add(self)
         super().list_boxes(to_fill=to_fill)
 
     def forget_whole(self) -> None:
@@ -87,21 +92,20 @@ class Masters:
                 self.hooks.enter_context(module.register_load_state_dict_pre_hook(load))
         if self.of:
             self.hooks.enter_context(after_state_dict(model, OwnHook(model, lambda *_: peers.check_alive())))
+            self.hooks.enter_context(model.register_forward_pre_hook(EagerOnlyHook(model, self.pass_on_writes)))
             # As under FSDP2, the model and each repeated block get their inputs in the weights' dtype.
             for module in (model, *_blocks(model)):
                 self.hooks.enter_context(module.register_forward_pre_hook(partial(_cast, dtype), with_kwargs=True))
 
-    def pass_on_writes(self) -> None:
+    def pass_on_writes(self, *inputs: object) -> None:
         for master in self._touched:
             master.pass_on_writes()
 
-    @property
-    def are_being_filled(self) -> bool:
-        return any(master.is_being_filled for master in self.of.values())
-
     def changes(self, *, thorough: bool) -> list[object]:
         """As for the optimizer's state."""
-        masters = sorted(self._touched, key=lambda master: master.piece.index)
+        masters = sorted(
+            (each for each in self._touched if each.whole is not None), key=lambda master: master.piece.index
+        )
         values = [(master, described(master.read())) for master in masters]
         return [
             (master.piece.index, value)
@@ -129,14 +133,13 @@ class Masters:
         for name, master in held.items():
             value = state.get(prefix + name)
             if isinstance(value, Tensor) and value.shape == master.shape:
+                master.pass_on_writes()
                 state[prefix + name] = whole = value.source.read() if isinstance(value, StateTensor) else value
                 if getattr(value, "source", None) is not master:
                     master.forget_whole()
                     master.assign(whole.detach().to("cpu", master.dtype, copy=True))
                     master.is_loaded = True
-                elif master.is_being_filled:  # a tied weight's other names find the model up to date
-                    master.parameter.detach().copy_(whole)
-                master.is_being_filled = False
+                    master.is_being_filled = False
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -136,7 +136,7 @@ class ShardedOptimizer:
         are_alike = len(pending) == 1 and None not in pending
         if round_ and are_alike:
             for edit in pending.pop() or ():
-                edit.apply([round_.shards[bucket]])
+                edit.apply([round_.shards[bucket.names]])
         used = []
         for parameter, piece, gradient in zip(bucket.parameters, bucket.pieces, current, strict=True):
             own = None

@@ -199,7 +199,7 @@ class Reduction:
         gradients = self._take_gradients(bucket)
         if not self._keeps_whole:
             self._give_proxies(bucket)
-        shard = self.round.shards[bucket] = torch.empty_like(bucket.updated)
+        shard = self.round.shards[bucket.names] = torch.empty_like(bucket.updated)
         self.round.pieces.update({piece.index: shard[piece.place] for piece in bucket.own_pieces})
         out, stamps = real_vector(shard), bucket.stamps(self.observed.reductions) if self.observed else {}
         # Gloo's thread does the packing and the measuring itself, which takes both out of backward.
@@ -320,7 +320,7 @@ class Reduction:
             flat, mean = real_vector(bucket.packed(wholes, bucket.updated.dtype)), torch.empty_like(bucket.updated)
             count = self._communicator.size
             wait(self._communicator.reduce_scatter(flat, bucket.real_sizes, out=real_vector(mean), count=count))
-            round_.shards[bucket].add_(mean)
+            round_.shards[bucket.names].add_(mean)
         return True  # a slower rank may still be fetching
 
     def _gather_whole_gradients(self, round_: Round) -> None:
@@ -329,7 +329,7 @@ class Reduction:
         for bucket in self.buckets:
             if bucket not in self._sharded:
                 vector = torch.empty_like(bucket.weights)
-                vector[bucket.shard] = round_.shards.pop(bucket)
+                vector[bucket.shard] = round_.shards.pop(bucket.names)
                 gathers.append((bucket, vector, self._communicator.all_gather(real_vector(vector), bucket.real_sizes)))
         for bucket, vector, future in gathers:
             wait(future)

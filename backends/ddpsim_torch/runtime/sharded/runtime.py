@@ -18,6 +18,7 @@ from ddpsim_torch.base.parameters import ddp_parameters, gradients_of
 from ddpsim_torch.base.sharding_internals import DdpWithoutReducer
 from ddpsim_torch.base.torch_internals import names_ignored_by_ddp
 from ddpsim_torch.base.training_state import is_shardable, optimized_tensors
+from ddpsim_torch.comm.peers import why_unreachable
 from ddpsim_torch.runtime.base import Layout, LayoutVerdict, ObservedStep, Runtime
 from ddpsim_torch.runtime.checkpoints import State
 from ddpsim_torch.runtime.graph_cuts import cut_graphs
@@ -76,6 +77,8 @@ class ShardedRuntime(Runtime[ShardedSettings]):
         return modes, type(optimizer).__name__, shapes, buckets, held
 
     def start(self, optimizer: optim.Optimizer) -> nn.Module:
+        if reason := why_unreachable(self.group):
+            raise InputError(f'{reason}; set it on every host, or train with strategy="ddp"')
         if not is_shardable(optimizer):
             warn(
                 f"{type(optimizer).__name__} is not known to update each tensor from that tensor alone, so every rank "

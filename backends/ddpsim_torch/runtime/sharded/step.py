@@ -141,7 +141,6 @@ class ShardedStep:
         if not (torch.is_grad_enabled() or self.model.training):
             self.weights.wait()
         self.weights.compiled.begin_wrapper(is_compiled=is_compiled)
-        self.masters.pass_on_writes()
 
     def _after_forward(self, output: object) -> None:
         self.weights.compiled.end_wrapper()
@@ -171,9 +170,11 @@ class ShardedStep:
                 return self.optimizer.param_groups
             exposed, used = [], set()
             for number, part in enumerate(self._updater.parts):
-                used.update(self._updater.update(number, self.reduction.round))
+                updated = self._updater.update(number, self.reduction.round)
+                torch.autograd.graph.increment_version([self.reduction.parameters[index] for index in updated])
+                used.update(updated)
                 exposed += [gather for bucket in part if (gather := self._gather(bucket))]
-            self._versions += len(self._weights_in_order)
+            self._versions += len(used)
             for shelf in (self.state.shelf, self.masters.shelf, self.reduction.shelf):
                 shelf.publish()
             self.state.list_new_state(used, self.communicator.group, anew=self._updater.has_other_switches())
@@ -230,8 +231,6 @@ class ShardedStep:
     def _own_fault(self) -> str | None:
         if not all(bucket.take_back_weights() for bucket in self._gathered):
             return "a weight has got another shape, dtype or device, or memory that the script shares"
-        if self._param_dtype and self.masters.are_being_filled:
-            return "a distributed checkpoint was read, and not given to the model's load_state_dict"
         thawed = (name for name, each in self._frozen.items() if each.requires_grad and each.grad is not None)
         if not self._on_fall_back and (name := next(thawed, None)):
             return f"{name!r} was frozen when the model was prepared, so no rank reduces its gradient"
@@ -239,7 +238,6 @@ class ShardedStep:
 
     def _gather(self, bucket: ShardedBucket) -> Gather | None:
         """Sends this rank's updated shard to the others. Returns the gather if it must be waited for right away."""
-        torch.autograd.graph.increment_version(bucket.parameters)
         observed = self.reduction.observed
         stamps = bucket.stamps(observed.gathers) if observed else {}
         finish = partial(wait, self._gatherer.all_gather(real_vector(bucket.weights), bucket.real_sizes, **stamps))
