@@ -316,20 +316,31 @@ def zeroing_a_row_of_a_gradient_in_place(loop):
     loop.train(between=lambda _: nothing(loop.model.stem.weight.grad[0].zero_()))
 
 
-@habit()
-def a_scaler_and_an_overflow_on_one_rank(loop):
-    _, optimizer = loop.prepare(adamw)
+def with_a_scaler(loop, *, fused):
+    """One rank overflows in one step. A fused optimizer unscales for itself."""
+    _, optimizer = loop.prepare(partial(adamw, fused=fused))
     scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
     for index in range(STEPS):
         overflow = torch.tensor([math.inf if (index, loop.rank) == (1, 0) else 1.0, 1.0, 1.0])
         with loop.model.head.bias.register_hook(overflow.mul):
             scaler.scale(loop.loss(index)).backward()
-        scaler.unscale_(optimizer)
-        ddpsim.clip_grad_norm_(loop.module, 0.5)
+        if not fused:
+            scaler.unscale_(optimizer)
+            ddpsim.clip_grad_norm_(loop.module, 0.5)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
     return scaler.get_scale()
+
+
+@habit()
+def a_scaler_with_clipping(loop):
+    return with_a_scaler(loop, fused=False)
+
+
+@habit()
+def a_scaler_with_a_fused_optimizer(loop):
+    return with_a_scaler(loop, fused=True)
 
 
 @habit(tolerance=2e-3)

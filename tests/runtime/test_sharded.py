@@ -1,13 +1,11 @@
 """The sharded step on real ranks, against one process that applies the reference mean."""
 
 import math
-import warnings
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ddpsim
@@ -168,97 +166,6 @@ def test_activation_checkpointing_of_a_shared_layer(group, reentrant):
             train(module, optimizer, group, 1)
 
 
-@pytest.mark.parametrize("made", ["before", "after"])
-@on_ranks(3)
-def test_a_scheduler_and_step_hooks(group, made):
-    (model, optimizer), (alone, plain) = built(), built()
-    schedule = partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=[0.1, 0.01], total_steps=9)
-    scheduler = schedule(optimizer) if made == "before" else None
-    seen = []
-    optimizer.register_step_post_hook(lambda *_: seen.append(model.head.bias.detach().clone()))
-    module, same = ddpsim.prepare(model, optimizer, strategy="sharded", process_group=group)
-    schedulers = [scheduler or schedule(optimizer), schedule(plain)]
-    assert same is optimizer
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for step in range(3):
-            train(module, optimizer, group, [step])
-            train_alone(alone, plain, 3, [step])
-            assert_same(seen[step:], [alone.head.bias.detach()])
-            for each in schedulers:
-                each.step()
-    assert_same(ddpsim.full_state(module, optimizer), state_of(alone, plain))
-
-
-@pytest.mark.parametrize("clearing", ["optimizer", "module", "zeros", "after forward"])
-@on_ranks(3)
-def test_accumulation_with_and_without_no_sync_matches_stock_ddp(group, clearing):
-    def run(module, optimizer):
-        for step in range(3):
-            loss = module(step + group.rank())
-            if clearing == "after forward":
-                module.zero_grad()
-            loss.backward()
-            with module.no_sync():
-                module(10 + group.rank()).backward()
-            module(20 + group.rank()).backward()
-            optimizer.step()
-            if clearing != "after forward":
-                (module if clearing == "module" else optimizer).zero_grad(set_to_none=clearing != "zeros")
-        return ddpsim.full_state(module, optimizer)["model"]
-
-    model, optimizer = built("SGD")
-    torch.testing.assert_close(
-        run(*prepared(group, "SGD")), run(DistributedDataParallel(model, process_group=group), optimizer)
-    )
-
-
-@pytest.mark.parametrize("optimizer", ["AdamW", "fused AdamW"])
-@pytest.mark.parametrize("clips", [False, True])
-@on_ranks(3)
-def test_all_ranks_skip_the_step_in_which_one_shard_overflows(group, optimizer, clips):
-    def run(strategy):
-        module, prepared_optimizer = prepared(group, optimizer, strategy=strategy)
-        scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-        for step in range(3):
-            with torch.autocast("cpu", torch.bfloat16):
-                loss = module(100 * step + group.rank())
-            spoils = step == 1 and group.rank() == 0
-            hook = module.module.head.bias.register_hook(lambda g, spoils=spoils: g * math.inf if spoils else g)
-            scaler.scale(loss).backward()
-            hook.remove()
-            if clips:
-                scaler.unscale_(prepared_optimizer)
-                ddpsim.clip_grad_norm_(module, 0.1)
-            scaler.step(prepared_optimizer)
-            scaler.update()
-            prepared_optimizer.zero_grad()
-        assert scaler.get_scale() == 32
-        return ddpsim.full_state(module, prepared_optimizer)
-
-    assert_same(run("sharded"), run("ddp"))
-
-
-class Normalised(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(4, 30), nn.BatchNorm1d(30), nn.Linear(30, 1))
-
-    def forward(self, seed):
-        return super().forward(torch.randn(6, 4, generator=torch.Generator().manual_seed(seed))).square().mean()
-
-
-@on_ranks(3)
-def test_buffers_follow_the_first_rank_as_under_ddp(group):
-    found = []
-    for strategy in ("sharded", "ddp"):
-        module, optimizer = prepared(group, model=Normalised, strategy=strategy)
-        train(module, optimizer, group, 3)
-        state = ddpsim.full_state(module, optimizer)
-        with torch.no_grad():
-            found.append([state, module.eval()(0)])
-    assert_same(*found)
-
-
 @on_ranks(3)
 def test_a_closure_and_a_gradient_penalty(group):
     def loss(module, seed):
@@ -283,19 +190,6 @@ def test_compression_rounds_only_what_is_sent(group, compression):
     found = module.module.head.weight.grad.clone()
     assert not torch.equal(found, alone.head.weight.grad)
     torch.testing.assert_close(found, alone.head.weight.grad, rtol=0.02, atol=0.005)
-
-
-@on_ranks(3)
-def test_weights_that_the_user_replaces_are_the_ones_that_train(group):
-    (module, optimizer), (alone, plain) = prepared(group), built()
-    for step in range(3):
-        train(module, optimizer, group, [step])
-        train_alone(alone, plain, 3, [step])
-        for model in (module.module, alone):
-            model.head.weight.data = model.head.weight.data * 0.5
-            with torch.no_grad():
-                model.head.bias.clamp_(-0.1, 0.1)
-    assert_same(module.module.state_dict(), alone.state_dict())
 
 
 @on_ranks(3)

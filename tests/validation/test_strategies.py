@@ -161,3 +161,35 @@ def test_an_fsdp_plan_gives_stock_ddps_weights_and_in_deterministic_mode_its_bit
         assert (validation.gradients_match, validation.weights_match, validation.layout_matches) == (True, True, None)
     digests = found["exact"].digests
     assert digests["plan"] == digests["default"] == (digests["plan"][0],) * 3
+
+
+def half_scenarios():
+    def job():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64), nn.Linear(64, 4))
+        optimizer = torch.optim.AdamW(model.parameters())
+        return ddpsim.Job(
+            model,
+            lambda m: m(torch.randn(8, 16)).square().mean(),
+            optimizer=optimizer,
+            accumulation_steps=2,
+            max_grad_norm=0.5,
+        )
+
+    half, own = replace(SMALL_BUCKETS, param_dtype="bfloat16"), job()
+    before = ddpsim.full_state(own.model, own.optimizer)
+    found = [
+        validated(own, half),
+        validated(job(), replace(half, reduce_dtype="float32", deterministic=True)),
+        ddpsim.validate(WORKLOAD, plan_for(WORKLOAD, half), rounds=1),
+        ddpsim.validate(WORKLOAD, plan_for(replace(WORKLOAD, param_dtype="bfloat16"), half), rounds=1),
+    ]
+    torch.testing.assert_close(own.model.state_dict(), before["model"], rtol=0, atol=0)
+    return found
+
+
+@pytest.mark.slow
+def test_a_sharded_plan_with_16_bit_weights_is_held_to_ddps_float32_update():
+    for validation in run_on_ranks(half_scenarios, nproc=3, device="cpu")[0]:
+        assert validation.failures == ()
+        assert (validation.gradients_match, validation.weights_match, validation.layout_matches) == (True, True, True)

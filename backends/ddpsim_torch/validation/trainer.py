@@ -70,7 +70,9 @@ class Trainer:
 
     def _started(self, settings: Settings, optimizer: Optimizer | None, purpose: Purpose) -> nn.Module:
         kind = runtime_class(settings)
-        model = self.job.model if kind.is_reversible else _twin_of(self.job.model, settings)
+        # Under param_dtype the weights leave their memory, to which the job's model must return.
+        keeps_model = kind.is_reversible and not settings.keywords.get("param_dtype")
+        model = self.job.model if keeps_model else _twin_of(self.job.model, settings)
         if kind.shards_optimizer:  # its gathers may follow an update, so even a job without an optimizer takes one
             twins = {parameter: model.get_parameter(name) for name, parameter in self.job.model.named_parameters()}
             optimizer = copy_of(optimizer, twins) if optimizer else PacedOptimizer(model, 0.0)
