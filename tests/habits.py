@@ -276,7 +276,7 @@ def a_learning_rate_for_each_rank(loop):
 def stock_clipping_of_an_early_list(loop):
     early = [p for p in loop.model.parameters() if p.requires_grad]
     loop.prepare(momentum(early))
-    return loop.train(between=lambda _: nn.utils.clip_grad_norm_(early, 0.3).item())
+    return loop.train(between=lambda _: whole(nn.utils.clip_grad_norm_(early, 0.3)))
 
 
 @habit()
