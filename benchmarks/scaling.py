@@ -2,9 +2,9 @@
 
     python benchmarks/scaling.py LOGS
 
-LOGS holds azure_a100_ib/ and abci_a100_ib/, each with one log for each world size; docs/logs.md says where they were
-published. Each series is cut off after 16, 32 and 64 ranks, and predicted at two and four times as many. Errors are
-over the measured sizes from 1 to 256 MiB, and a positive bias is a prediction that is too long.
+LOGS holds azure_a100_ib/ and abci_a100_ib/, each with one log for each world size; docs/clusters.md says where they
+were published. Each series is cut off after 16, 32 and 64 ranks, and predicted at two and four times as many. Errors
+are over the measured sizes from 1 to 256 MiB, and a positive bias is a prediction that is too long.
 """
 
 import argparse

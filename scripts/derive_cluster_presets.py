@@ -2,9 +2,9 @@
 
     python scripts/derive_cluster_presets.py LOGS
 
-LOGS is a folder laid out as in `LOGS_OF` below; docs/logs.md says where each log was published. Outliers are dropped,
-and each curve is made to rise with size, sampled at the powers of four and rounded to three digits. Sizes below those
-of a log follow NCCL's own latencies.
+LOGS is a folder laid out as in `LOGS_OF` below; docs/clusters.md says where each log was published. Outliers are
+dropped, and each curve is made to rise with size, sampled at the powers of four and rounded to three digits. Sizes
+below those of a log follow NCCL's own latencies.
 """
 
 import argparse

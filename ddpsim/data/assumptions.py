@@ -1,7 +1,8 @@
 """What a training step adds to a benchmark on idle GPUs, for clusters where that was not measured.
 
-Each figure stands for a physical cause, and follows the link and the GPU. docs/costs.md gives their sources, and
-`benchmarks/published.py` holds them against step times that others measured.
+Each figure stands for a physical cause, and follows the link and the GPU. The traces named here are the ResNet-50
+runs published with Holistic Trace Analysis, and a figure with no source is our round one. `benchmarks/published.py`
+holds them against step times that others measured.
 """
 
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Fitted:
     """The three figures that no data sheet gives. They are fitted to published step times."""
 
     speed_spread: float = 0.025
-    """The standard deviation of the compute time among GPUs of one kind."""
+    """The standard deviation of the compute time among GPUs of one kind. arXiv 2208.11035 found 8% variation."""
     slowdown: float = 0.6
     """How much longer NCCL's kernels take over their own work while they share the GPU with compute."""
     start_spread_s: float = 150e-6
@@ -58,7 +59,8 @@ def expected_maximum(count: int) -> float:
 
 
 def gloo_overheads(all_reduce: Curve) -> Overheads:
-    copy = Curve(latency_s=5e-6, seconds_per_byte=2 / 10e9)
+    """Gloo has two worker threads by default, and is taken to use one core of eight."""
+    copy = Curve(latency_s=5e-6, seconds_per_byte=2 / 10e9)  # a read and a write at 10 GB/s
     return Overheads(
         Contention(lanes=2, hidden=Curve(latency_s=all_reduce.floor_s), compute_lost_share=1 / 8),
         DdpCosts(copy_in=copy, copy_back=copy, launch_s=50e-6, python_hook_s=15e-6, fine_s=67e-6, buffer_s=5e-6),
@@ -69,17 +71,18 @@ def gloo_overheads(all_reduce: Curve) -> Overheads:
 def nccl_overheads(all_reduce: Curve, at: Placement, *, placed: bool, gpu: GpuSpec, fitted: Fitted) -> Overheads:
     """`placed` says whether the nodes of `at` are known."""
     memory_s_per_byte = 1 / (_COPY_EFFICIENCY * (gpu.memory_bytes_per_s or _USUAL_MEMORY_BYTES_PER_S))
+    # The latency is fitted to DDP's scaling kernels in the A100 trace.
     copy = Curve(latency_s=1.4e-6, seconds_per_byte=2 * memory_s_per_byte)  # each byte is read and written
     ddp_costs = DdpCosts(
         copy_in=copy,
         copy_back=copy,
-        launch_s=40e-6,
+        launch_s=40e-6,  # the median of c10d::allreduce_ in the V100 trace
         step_s=100e-6,
-        buffer_s=22e-6,
-        copy_launch_s=9.5e-6,
+        buffer_s=22e-6,  # the A100 trace's, scaled to the V100 trace's faster host
+        copy_launch_s=9.5e-6,  # the mean of DDP's two copies in the V100 trace
         python_hook_s=15e-6,
-        fine_s=67e-6,
-        own_launch_s=110e-6,
+        fine_s=67e-6,  # timed on a CPU
+        own_launch_s=110e-6,  # what is left of a budget of 150 us for a bucket
     )
     if at.world_size == 1:
         return Overheads(Contention(), ddp_costs, rank_skew=0.0)

@@ -38,7 +38,7 @@ _TWO_NODE_NVLS_GAIN = 1.35
 _USUAL_CROWDING, _MOST_CROWDING = 0.08, 0.2
 """The bandwidth that each doubling of the nodes costs, as more routes collide and the slowest one sets the pace."""
 
-# Rules of thumb for the relative error; docs/costs.md sets them beside real errors.
+# Rules of thumb for the relative error; docs/accuracy.md sets them beside real errors.
 ERROR_PER_DOUBLING = 0.08
 _ERROR_PER_DOUBLING_OF_FEW_NODES = 0.15
 _ERROR_OF_UNMEASURED_LINK = 1.0

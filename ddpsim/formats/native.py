@@ -99,7 +99,7 @@ def convert(fields: Any, kind: type[Checked]) -> Checked:
     except msgspec.ValidationError as error:
         message, _, place = str(error).partition(" - at `$")
         if ";" not in message:  # msgspec's own messages offer no way out
-            message = re.sub(r"^Object missing", "lacks the", message) + "; correct it as docs/files.md shows"
+            message = re.sub(r"^Object missing", "lacks the", message) + "; correct it as docs/reference.md shows"
         place = place.strip(".`")
         raise InputError(f"{place}: {message}" if place else message) from None
     except (OverflowError, UnicodeError) as error:

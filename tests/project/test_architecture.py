@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md, checked on every import: those inside functions and for type checkers too."""
+"""The rules of docs/contributing.md, checked on every import: those inside functions and for type checkers too."""
 
 import ast
 import functools
