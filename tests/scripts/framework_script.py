@@ -134,3 +134,5 @@ if __name__ == "__main__":
     globals()[f"with_{args.framework}"](regressor, [{"inputs": row} for row in torch.randn(1024, WIDTH)], args)
     if dist.get_rank() == 0:
         torch.save(regressor.state_dict(), f"{args.out}.weights")
+    dist.barrier()  # a Gloo thread that still frees a tensor as Python exits aborts the process
+    dist.destroy_process_group()
