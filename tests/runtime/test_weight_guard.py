@@ -20,7 +20,7 @@ import ddpsim
 from ddpsim_torch.base.groups import from_all_ranks
 from ddpsim_torch.base.sharding_internals import without_subclass_overrides
 from ddpsim_torch.comm.communicator import Communicator
-from ddpsim_torch.runtime.sharded import magnitudes, reduction, weights
+from ddpsim_torch.runtime.sharded import guards, magnitudes, reduction, weights
 from on_ranks import on_ranks
 from stream_order import Checker, Stream, checked_streams, first_deadlock
 from trained_models import Language, assert_same, built, prepared, state_alone, train, train_alone
@@ -185,7 +185,7 @@ def test_a_raw_pointer_to_a_weight_on_its_way_raises_and_a_step_that_waits_has_n
 
 
 def without_guards():
-    return mock.patch.object(weights.Gather, "guard")
+    return mock.patch.object(guards.Gather, "guard")
 
 
 WAITS = {
@@ -351,7 +351,7 @@ def train_on_streams(group, left_out=nullcontext, deterministic=False):
     vectors = []
 
     def as_view(tensor):
-        if type(tensor) in (torch.Tensor, nn.Parameter, weights.StandIn) and not tensor._python_dispatch:
+        if type(tensor) in (torch.Tensor, nn.Parameter, guards.StandIn) and not tensor._python_dispatch:
             with without_subclass_overrides():
                 for vector in vectors if tensor.dtype == torch.float32 else ():
                     if 0 <= (offset := (tensor.data_ptr() - vector.data_ptr()) // 4) < len(vector):

@@ -10,6 +10,7 @@ It behaves as DDP's would, and no use of it starts a collective:
 """
 
 import math
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ddpsim.errors import InputError
-from ddpsim_torch.base.sharding_internals import allow_in_foreach
+from ddpsim_torch.base.sharding_internals import allow_in_foreach, swap_contents
 from ddpsim_torch.base.torch_internals import in_backward, version_of
 from ddpsim_torch.comm.peers import Shelf
 from ddpsim_torch.runtime.sharded.ownership import Piece
@@ -275,3 +276,30 @@ def _unscale(stock: Any, tensors: Sequence[Any], found_inf: Tensor, inverse_scal
 def _whole(tensor: Tensor) -> Tensor:
     whole: Tensor = tensor.source.resolve() if isinstance(tensor, ShardedTensor) else tensor
     return whole
+
+
+def held_by_the_script(gradients: list[Any]) -> list[int]:
+    """The places of the plain tensors that something holds besides their parameter and this list."""
+    counts = _reference_counts(gradients)
+    return [place for place, count in enumerate(counts) if count > _UNSHARED and gradients[place].__class__ is Tensor]
+
+
+def turned_into(gradient: Any, proxy: ShardedGradient) -> Any:
+    """The same Python object as the proxy, so that it goes on being the gradient, as under DDP."""
+    swap_contents(gradient, proxy)
+    gradient.__class__, gradient.source = ShardedGradient, proxy.source
+    return gradient
+
+
+def _reference_counts(gradients: list[Any]) -> list[int]:
+    return list(map(sys.getrefcount, gradients))
+
+
+def _count_of_an_unshared_gradient() -> int:
+    """It depends on the versions of Python and torch."""
+    parameter = torch.zeros(1, device="cpu")
+    parameter.grad = torch.zeros_like(parameter)
+    return _reference_counts([parameter.grad])[0]
+
+
+_UNSHARED = _count_of_an_unshared_gradient()

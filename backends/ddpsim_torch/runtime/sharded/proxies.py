@@ -134,6 +134,7 @@ class ShardedTensor(Proxy):
         self.source.assign(values)
 
     numpy, data_ptr, untyped_storage = _on_whole("numpy"), _on_whole("data_ptr"), _on_whole("untyped_storage")
+    as_subclass = _on_whole("as_subclass")
     __dlpack__, share_memory_ = _on_whole("__dlpack__"), _on_whole("share_memory_")
 
     def tolist(self) -> Any:

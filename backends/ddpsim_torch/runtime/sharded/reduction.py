@@ -7,7 +7,6 @@
    parameters they used, and how large each gradient is.
 """
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -22,7 +21,7 @@ from torch.futures import Future
 from ddpsim.errors import InputError, RunError
 from ddpsim.strategies.sharded import ShardedSettings
 from ddpsim.units import MIB
-from ddpsim_torch.base.sharding_internals import any_has_backward_hooks, any_has_hooks, swap_contents
+from ddpsim_torch.base.sharding_internals import any_has_backward_hooks, any_has_hooks
 from ddpsim_torch.base.torch_internals import in_backward
 from ddpsim_torch.comm import executors
 from ddpsim_torch.comm.communicator import Communicator
@@ -30,7 +29,7 @@ from ddpsim_torch.runtime.base import ObservedStep
 from ddpsim_torch.runtime.microbatches.accumulation import Accumulation, BucketLayout, Segment
 from ddpsim_torch.runtime.replicas import ForwardWatch, wait
 from ddpsim_torch.runtime.sharded.backward_pass import BackwardPass
-from ddpsim_torch.runtime.sharded.gradients import Gradient, Round, ShardedGradient
+from ddpsim_torch.runtime.sharded.gradients import Gradient, Round, ShardedGradient, held_by_the_script, turned_into
 from ddpsim_torch.runtime.sharded.magnitudes import Magnitudes
 from ddpsim_torch.runtime.sharded.meetings import Meetings
 from ddpsim_torch.runtime.sharded.ownership import ShardedBucket, real_vector
@@ -221,10 +220,9 @@ class Reduction:
         """This rank's terms. What earlier passes left on the shards is added there, without travelling again."""
         gradients: list[Any] = [parameter.grad for parameter in bucket.parameters]
         self._used += [gradient is not None for gradient in gradients]
-        for place, count in enumerate(_reference_counts(gradients)):
-            if count > _UNSHARED and gradients[place].__class__ is Tensor:  # the script holds it, so it must follow
-                self._followed.add(bucket.pieces[place].index)
-                gradients[place] = gradients[place].detach()
+        for place in held_by_the_script(gradients):
+            self._followed.add(bucket.pieces[place].index)
+            gradients[place] = gradients[place].detach()
         for place in [place for place, each in enumerate(gradients) if each.__class__ is ShardedGradient]:
             kept: Gradient = gradients[place].source
             if kept.whole is not None or kept.piece is not bucket.pieces[place] or (kept.edits and not kept.round):
@@ -243,7 +241,7 @@ class Reduction:
             if held.__class__ is not ShardedGradient or held.source.piece is not piece:
                 proxy: Any = ShardedGradient.of(Gradient(piece, parameter, dtype))
                 if piece.index in self._followed and held.__class__ is Tensor:
-                    proxy = _turned_into(held, proxy)
+                    proxy = turned_into(held, proxy)
                 parameter.grad = held = proxy
             held.source.restart(self.round)
 
@@ -336,26 +334,6 @@ class Reduction:
             for parameter, piece, offset in zip(bucket.parameters, bucket.pieces, bucket.offsets, strict=True):
                 parameter.grad = piece.shaped(vector[offset:]).data
                 round_.pieces.pop(piece.index, None)
-
-
-def _turned_into(gradient: Any, proxy: ShardedGradient) -> Any:
-    swap_contents(gradient, proxy)
-    gradient.__class__, gradient.source = ShardedGradient, proxy.source
-    return gradient
-
-
-def _reference_counts(gradients: list[Any]) -> list[int]:
-    return list(map(sys.getrefcount, gradients))
-
-
-def _count_of_an_unshared_gradient() -> int:
-    """It depends on the versions of Python and torch."""
-    parameter = torch.zeros(1, device="cpu")
-    parameter.grad = torch.zeros_like(parameter)
-    return _reference_counts([parameter.grad])[0]
-
-
-_UNSHARED = _count_of_an_unshared_gradient()
 
 
 def _accumulator(parameter: nn.Parameter) -> torch.autograd.graph.Node:

@@ -5,7 +5,7 @@
    has not, DDP's replicas would drift apart, which one sharded copy cannot do.
 3. The optimizer updates this rank's shard (`optimizer.py`).
 4. The buckets are all-gathered in the opposite order, which is the order in which forward needs them. Nothing waits
-   for a bucket until someone uses one of its weights (`weights.py`).
+   for a bucket until someone uses one of its weights (`guards.py`, `weights.py`).
 
 It runs under a DistributedDataParallel whose reducer it replaces. `prepare` and `ddpsim run` differ only in how they
 start it, and in what happens when a loop cannot be sharded.
@@ -35,6 +35,7 @@ from ddpsim_torch.comm.peers import peers_of
 from ddpsim_torch.runtime.checkpoints import State
 from ddpsim_torch.runtime.replicas import wait
 from ddpsim_torch.runtime.sharded.gradients import ShardedGradient
+from ddpsim_torch.runtime.sharded.guards import Gather
 from ddpsim_torch.runtime.sharded.masters import Masters
 from ddpsim_torch.runtime.sharded.meetings import Meetings
 from ddpsim_torch.runtime.sharded.optimizer import ShardedOptimizer, redirected
@@ -42,7 +43,7 @@ from ddpsim_torch.runtime.sharded.ownership import ShardedBucket, real_vector, s
 from ddpsim_torch.runtime.sharded.proxies import described, digest, intercept_assignments
 from ddpsim_torch.runtime.sharded.reduction import Reduction
 from ddpsim_torch.runtime.sharded.state import OptimizerState
-from ddpsim_torch.runtime.sharded.weights import Gather, Weights
+from ddpsim_torch.runtime.sharded.weights import Weights
 
 Group = Mapping[str, nn.Parameter]
 _SAMPLES = 8
