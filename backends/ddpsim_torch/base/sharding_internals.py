@@ -93,7 +93,8 @@ def allow_in_foreach(subclass: type) -> None:
 
 def storage_users(tensor: Tensor) -> int:
     """How many tensors share this one's storage object, itself included."""
-    return storage_use_count(storage_handle(tensor.untyped_storage())) - 1
+    storage = tensor.untyped_storage()  # held, as in torch 2.9 it counts only while Python refers to it
+    return storage_use_count(storage_handle(storage)) - 1
 
 
 def storage_handle(storage: torch.UntypedStorage) -> int:
