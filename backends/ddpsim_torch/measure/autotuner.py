@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -64,8 +63,6 @@ def autotune(
     if dist.get_rank(group) == 0:
         for note in plan.notes:
             warn(note)
-    if workload.compiled:  # or DDP would reuse the graphs that the profile compiled, uncut
-        torch.compiler.reset()
     ddp = wrap(model, plan, **placement)
     ddp.ddpsim_plan = plan  # type: ignore[assignment]
     return ddp
