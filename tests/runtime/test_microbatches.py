@@ -106,8 +106,7 @@ def accumulated_gradients(group, total, mode):
     for _ in range(3):  # from the third on, the buckets are known, and pieces go ahead
         for index in ddpsim.microbatches(ddp, total):
             ddp(leaves(index, unused=mode in ("unused", "sharded"))).backward()
-        gradients = [weight.grad.clone() if mode == "sharded" else weight.grad for weight in model.weights]
-        found.add(digest(gradient for gradient in gradients if gradient is not None))
+        found.add(digest(weight.grad.clone() for weight in model.weights if weight.grad is not None))
     return found
 
 
