@@ -128,3 +128,15 @@ def test_a_stretch_of_memory_is_a_few_boxes(shape, data):
     covered = [whole[tuple(slice(first, first + size) for first, size in zip(*box, strict=True))] for box in boxes]
     assert [index for box in covered for index in box.flatten().tolist()] == list(range(start, stop))
     assert len(boxes) <= 2 * len(shape) - 1
+
+
+@on_ranks(2)
+def test_a_refused_save_of_fsdp_shards_leaves_the_earlier_checkpoint(group):
+    module, optimizer = prepared(group, strategy="fsdp")
+    train(module, optimizer, group, 1)
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save("earlier", file.name)
+        for state in (module.state_dict(), optimizer.state_dict()):
+            with pytest.raises(ddpsim.InputError, match="ddpsim.full_state"):
+                torch.save({"step": 1, "state": state}, file.name)
+        assert torch.load(file.name) == "earlier"

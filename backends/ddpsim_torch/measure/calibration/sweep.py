@@ -1,5 +1,6 @@
 """Times one collective over a range of sizes: alone, in a queue, and beside compute."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -113,6 +114,7 @@ class Sweep:
 
     def _choose_sizes(self) -> None:
         effort, sizes = self._effort, list(self._effort.small_sizes_bytes)
+        latency_s = math.inf
         for size_bytes in sizes:
             buffers = self._buffers(self._pool(size_bytes), size_bytes, 2)
             self._start(buffers[0]).wait()  # connects, and grows the scratch memory
@@ -120,7 +122,9 @@ class Sweep:
             repeats = min(max(round(effort.sample_s / max(seconds, 1e-9)), 1), MAX_REPEATS)
             self._samples[size_bytes] = _Samples(repeats)
             larger = size_bytes * (effort.growth if seconds < BENDING_S else 4)
-            if size_bytes == sizes[-1] and seconds < effort.longest_s and larger <= MAX_SIZE_BYTES[self._device.type]:
+            latency_s = min(latency_s, seconds)
+            is_short = seconds < max(effort.longest_s, 4 * latency_s)  # or the curve would end before it rises
+            if size_bytes == sizes[-1] and is_short and larger <= MAX_SIZE_BYTES[self._device.type]:
                 sizes.append(larger)
 
     def _typical(self, kind: str) -> Floats:

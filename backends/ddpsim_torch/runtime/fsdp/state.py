@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Iterable, Mapping
+from functools import cache, wraps
 from itertools import compress
 from typing import Any, cast
 
@@ -17,6 +18,10 @@ from ddpsim_torch.base.torch_internals import tree_leaves
 from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.runtime.checkpoints import State
 
+_ONLY_SHARDS = (
+    "under FSDP2, state_dict() holds only this rank's shards, and torch.save would lose the rest; save "
+    "ddpsim.full_state(module, optimizer), which all ranks call, or use torch.distributed.checkpoint"
+)
 _adopted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -83,6 +88,21 @@ def mark_as_shards(values: Iterable[object]) -> None:
     for value in values:
         if isinstance(value, DTensor) and value.device_mesh.size(value.device_mesh.ndim - 1) > 1:
             vars(value)["ddpsim_shard"] = _NotWhole()
+            _refuse_before_opening()
+
+
+@cache
+def _refuse_before_opening() -> None:
+    """`torch.save` empties its file before it pickles, so a refusal from the tensor would cost the last checkpoint."""
+    stock = torch.save
+
+    @wraps(stock)
+    def save(obj: object, *args: Any, **kwargs: Any) -> None:
+        if any(isinstance(leaf, DTensor) and "ddpsim_shard" in vars(leaf) for leaf in tree_leaves(obj)):
+            raise InputError(_ONLY_SHARDS)
+        stock(obj, *args, **kwargs)
+
+    torch.save = save
 
 
 class _NotWhole:
@@ -90,10 +110,7 @@ class _NotWhole:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
-            raise InputError(
-                "under FSDP2, state_dict() holds only this rank's shards, and torch.save would lose the rest; save "
-                "ddpsim.full_state(module, optimizer), which all ranks call, or use torch.distributed.checkpoint"
-            )
+            raise InputError(_ONLY_SHARDS)
         return type(None), ()
 
 
