@@ -285,6 +285,8 @@ def test_a_sharded_model_is_refused(one_rank, strategy):
     for given in (model, module):
         with pytest.raises(ddpsim.InputError, match="sharded already"):
             ddpsim.profile(given, sum_step)
+        with pytest.raises(ddpsim.InputError, match="sharded already"), ddpsim.record(given):
+            pass
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")

@@ -34,7 +34,7 @@ sharded_parameters: "weakref.WeakKeyDictionary[object, list[nn.Parameter]]" = we
 @contextmanager
 def hidden_from_ddp(model: nn.Module) -> Iterator[bool]:
     """Yields whether there is a wrapper to hide from. Values and gradients carry over, and the user's hooks fire."""
-    _refuse_sharded(model)
+    refuse_sharded(model)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not _may_be_wrapped(parameters):
         yield False
@@ -77,12 +77,15 @@ def is_under_sharded_step(model: nn.Module) -> bool:
     return any(not parameters.isdisjoint(map(id, held)) for held in sharded_parameters.values())
 
 
-def _refuse_sharded(model: nn.Module) -> None:
+def refuse_sharded(model: nn.Module) -> None:
     """Its weights are shards or still on their way, and each backward would start collectives."""
     kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
     has_fsdp = not kinds.isdisjoint(("FSDPModule", "FullyShardedDataParallel"))  # importing them takes long
     if has_fsdp or is_under_sharded_step(model):
-        raise InputError("the model is sharded already; measure the plain model, before ddpsim.prepare or FSDP")
+        raise InputError(
+            "the model is sharded already; measure the plain model, before ddpsim.prepare or FSDP. Only ddpsim.record "
+            "takes one that you have sharded with fully_shard"
+        )
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim_torch.base.devices import device_of
 from ddpsim_torch.base.job import Job, Step, checked_loss, run_step
-from ddpsim_torch.base.live_ddp import hidden_from_ddp
+from ddpsim_torch.base.live_ddp import hidden_from_ddp, refuse_sharded
 from ddpsim_torch.base.progress import report_progress
 from ddpsim_torch.base.training_state import clear_gradients, optimized_tensors, preserved, trained_tensors
 from ddpsim_torch.measure.anatomy import optimizer_state, state_tensors
@@ -52,6 +52,8 @@ def profile(
         workload = ddpsim.profile(model, lambda module: module(batch).sum(), optimizer=optimizer)
     """
     check_count("steps", steps, low=1, high=MAX_STEPS)
+    if isinstance(model, nn.Module):  # Job refuses anything else
+        refuse_sharded(model)
     job = Job(model, step, optimizer=optimizer, accumulation_steps=accumulation_steps, max_grad_norm=max_grad_norm)
     stopwatch = Stopwatch(model, step_clock(device_of(model)))
     runner, total = StepRunner(job, stopwatch), WARM_UP_STEPS + steps

@@ -20,7 +20,7 @@ from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim_torch.base.devices import Stamp, device_of
 from ddpsim_torch.base.job import check_model, is_under_ddp
-from ddpsim_torch.base.live_ddp import hidden_from_ddp
+from ddpsim_torch.base.live_ddp import hidden_from_ddp, refuse_sharded
 from ddpsim_torch.base.live_fsdp_internals import is_fully_sharded
 from ddpsim_torch.base.module_hooks import OwnHook, eager, is_scripted, tensors_in
 from ddpsim_torch.base.torch_internals import (
@@ -40,6 +40,7 @@ from ddpsim_torch.measure.profiler import OPTIMIZER_COMMUNICATES, WARM_UP_STEPS
 from ddpsim_torch.measure.stopwatch import StampedStep, Stopwatch, step_clock
 from ddpsim_torch.measure.summary import summarize
 from ddpsim_torch.measure.survey import Survey
+from ddpsim_torch.runtime.base import runtime_of
 
 KEPT_STEPS = 50
 _NOTABLE_SHARE = 0.1
@@ -97,6 +98,8 @@ class Recorder:
         self._ddp: Any = uncompiled(model) if is_under_ddp(model) else None
         self._model: nn.Module = model if self._ddp is None else self._ddp.get_submodule("module")
         check_model(self._model)
+        if runtime_of(model) is not None:  # whose own collectives would pass for the model's
+            refuse_sharded(model)
         if is_scripted(self._model):
             raise InputError(
                 "a TorchScript module takes no hooks; use ddpsim.profile, or record a module that calls it"
