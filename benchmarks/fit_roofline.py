@@ -115,22 +115,24 @@ def fitted(steps: Sequence[Step]) -> Roofline:
             return best
 
 
+def summary(errors: Sequence[float]) -> str:
+    return f"{fmean(map(abs, errors)):.1%} ({max(errors, key=abs):+.0%})" if errors else ""
+
+
 def report(steps: Sequence[Step]) -> None:
     def values(roofline: Roofline) -> str:
         return ", ".join(f"{getattr(roofline, name):g}" for name in CANDIDATES)
 
     print(f"{', '.join(CANDIDATES)}\nshipped: {values(Roofline())}\nfitted:  {values(fitted(steps))}\n")
-    print("| Source | Steps | As shipped | Left out of the fit | Fitted without it |\n" + "|---" * 5 + "|")
-    left_out = []
-    for source, error in mean_errors(steps, Roofline()).items():
-        without = fitted([step for step in steps if step.source != source])
-        errors = [abs(step.error(without)) for step in steps if step.source == source]
-        left_out += errors
-        print(f"| {source} | {len(errors)} | {error:.1%} | {fmean(errors):.1%} | {values(without)} |")
-    print(
-        f"| All | {len(steps)} | {fmean(abs(step.error(Roofline())) for step in steps):.1%} | {fmean(left_out):.1%} | |"
-    )
-    print(f"\nFour in five of the left-out errors are within {np.quantile(left_out, 0.8):.0%}.")
+    print("| Source | Steps | Error (worst) |\n|---|---|---|")
+    left_out, fits = [], {}
+    for source in dict.fromkeys(step.source for step in steps):
+        fits[source] = fitted([step for step in steps if step.source != source])
+        left_out += (errors := [step.error(fits[source]) for step in steps if step.source == source])
+        print(f"| {source} | {len(errors)} | {summary(errors)} |")
+    print(f"| All | {len(steps)} | {summary(left_out)} |")
+    print(f"\nFour in five of these errors are within {np.quantile(np.abs(left_out), 0.8):.0%}.")
+    print(*(f"fitted without {source}: {values(roofline)}" for source, roofline in fits.items()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -49,8 +49,6 @@ CAPS = {
 @dataclass(frozen=True)
 class Run:
     source: str
-    estimate: Workload | None
-    """None where the source does not name its GPU."""
     profile: Workload
     """What `ddpsim.profile` would have given: the estimate, stretched to the times on one GPU."""
     cluster: Cluster
@@ -142,7 +140,6 @@ def runs_of(source: Record, job: Record, workload: Workload) -> Iterator[Run]:
     for world_size, cap, microbatches, step_ms in job.get("runs", ()):
         yield Run(
             source["name"],
-            workload.scaled(accumulation_steps=microbatches) if source["gpu_is_known"] else None,
             stretched(workload, job["alone"]).scaled(accumulation_steps=microbatches),
             cluster_of(source["clusters"][str(world_size)], world_size),
             CAPS.get(cap, {"bucket_cap_mb": cap}),  # type: ignore[arg-type]
@@ -165,7 +162,7 @@ def errors_when_left_out(runs: Sequence[Run]) -> tuple[list[float], dict[str, Fi
     return [errors[chosen[run.source]][index] for index, run in enumerate(runs)], chosen
 
 
-def row(title: str, hardware: str, estimates: Sequence[float], results: Sequence[tuple[Run, float]]) -> str:
+def row(title: str, hardware: str, results: Sequence[tuple[Run, float]]) -> str:
     def summary(errors: Sequence[float]) -> str:
         return f"{fmean(map(abs, errors)):.1%} ({max(errors, key=abs):+.0%})" if errors else ""
 
@@ -173,34 +170,28 @@ def row(title: str, hardware: str, estimates: Sequence[float], results: Sequence
     ranges = [(run.step_s, each.step_s, *(each.step_range_s or ())) for run, each in timelines]
     held = sum(low_s <= real_s <= high_s for real_s, _, low_s, high_s in ranges)
     cells = [
-        summary([each.step_s / run.step_s - 1 for run, each in timelines]),
         summary([error for _, error in results]),
         f"{held} of {len(ranges)}, {fmean((high - low) / s for _, s, low, high in ranges):.0%} wide" if ranges else "",
-        summary([run.error(run.estimate) for run, _ in results if run.estimate]),
-        summary(estimates),
     ]
     return f"| {' | '.join([title, hardware, *cells])} |"
 
 
 def report(cache: Path, list_runs: bool) -> None:
     runs: list[Run] = []
-    estimates: dict[str, list[float]] = {source["name"]: [] for source in SOURCES}
     for source in SOURCES:
-        for job in source["jobs"]:
+        for job in filter(lambda job: "runs" in job, source["jobs"]):
             workload = cached_estimate(job, job.get("gpu", source["gpu"]), cache)
             runs += runs_of(source, job, workload)
-            if source["gpu_is_known"]:
-                estimates[source["name"]].append(estimate_error(workload, job["alone"]))
     left_out, chosen = errors_when_left_out(runs)
     results = list(zip(runs, left_out, strict=True))
 
-    print("| Source | Hardware | Known compute | Source left out | In range | From `estimate` | One GPU |")
-    print("|---" * 7 + "|")
-    for source in SOURCES:
+    print("| Source | Hardware | Error (worst) | In range |")
+    print("|---" * 4 + "|")
+    for source in filter(lambda source: source["name"] in chosen, SOURCES):
         name = source["name"]
         link = f"[{name}](https://github.com/{source['repository']}/tree/{source['commit'][:12]})"
-        print(row(link, source["hardware"], estimates[name], [each for each in results if each[0].source == name]))
-    print(row("All", "", list(itertools.chain(*estimates.values())), results))
+        print(row(link, source["hardware"], [each for each in results if each[0].source == name]))
+    print(row("All", "", results))
     print("\nFitted without each source (speed spread, slowdown, start spread):")
     print(*(f"  {name}: {astuple(fitted)}" for name, fitted in chosen.items()), sep="\n")
     for run in runs if list_runs else ():

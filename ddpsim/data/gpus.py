@@ -81,7 +81,7 @@ def _gpu(
 # The tensor cores' shares are the best bfloat16 products in Stas Bekman's Machine Learning Engineering ("Maximum
 # Achievable Matmul FLOPS"). Those of the V100 and the RTX 4090, and the float32 shares, are from a public table of
 # torch benchmarks by zzc0208 and others. Where none is given, the default is assumed. PyTorch's attention on
-# the MI300X is a Triton kernel, which is assumed to be as fast as FlashAttention-2 on an H100.
+# the MI300X is a Triton kernel, which is assumed to be as fast as FlashAttention-2's best on an H100.
 GPUS = {
     "V100": _gpu("V100 SXM2", 32, 0.9, 80, (7.8, 15.7, 0, 125, 0), 0.68, 0.83),
     "V100-16GB": _gpu("V100 SXM2 16 GB", 16, 0.9, 80, (7.8, 15.7, 0, 125, 0), 0.68, 0.83),

@@ -126,7 +126,8 @@ def test_the_command_takes_a_goal_and_writes_a_new_script(capsys, tmp_path, monk
     (tmp_path / "config.json").write_text(json.dumps(llama(256, 2)))
     command = "advise config.json h100-cluster --world-size 8 --global-batch 16 --tokens 1e9 --script train.py --json"
     flags = "--checkpoint-share 0 --fused-norm --optimizer adamw-fused --max-grad-norm none"
-    status, out, _ = run_in_process(capsys, *command.split(), *flags.split())
+    status, out, _ = run_in_process(capsys, *command.split(), *flags.split(), "--report", "advice.html")
+    assert "Throughput against memory" in (tmp_path / "advice.html").read_text(encoding="utf-8")
     advice = json.loads(out)
     assert (status or 0, (tmp_path / "train.py").read_text()) == (0, f"{advice['code']}\n")
     given = {"checkpointing": 0, "fused_norm": True, "optimizer": "adamw-fused", "max_grad_norm": None}
@@ -206,7 +207,7 @@ print("peak", status_bytes("VmHWM") - before)
 @pytest.mark.parametrize("strategy", ["ddp", "sharded", "fsdp"])
 def test_each_strategys_script_runs_on_cpu_ranks_in_the_predicted_memory(strategy, tmp_path):
     config = llama(512, 6, vocab_size=1024)
-    advice = ddpsim.advise_config(config, cpu_ranks(2), seq=64, global_batch=4, batch=1, checkpointing=0.5)
+    advice = ddpsim.advise_config(config, cpu_ranks(2), seq=16, global_batch=4, batch=1, checkpointing=0.5)
     option = next(each for each in advice.options if each.strategy == strategy)
     (tmp_path / "train.py").write_text(option.script)
     (tmp_path / "measure.py").write_text(MEASURING)

@@ -137,7 +137,8 @@ def test_lora_takes_targets_and_a_mixture_of_experts():
     pytest.importorskip("peft")
     mixtral = {"model_type": "mixtral", "num_key_value_heads": 4, **SMALL}
     assert estimate_config(mixtral, lora_rank=4).size_bytes == 4 * 2 * 2 * (2 * 4 * 256)
-    chosen = estimate_config(LLAMA, lora_rank=4, lora_targets=["o_proj"])
+    chosen = estimate_config(LLAMA, lora_rank=4, lora_targets=["o_proj"], precision="bf16-master")
+    assert chosen.size_bytes == 4 * 2 * (2 * 4 * 256)
     assert {gradient.name.split(".")[-4] for gradient in chosen.gradients} == {"o_proj"}
     with pytest.raises(ddpsim.InputError, match=r"'out', which names no module; choose from .*o_proj"):
         estimate_config(LLAMA, lora_rank=4, lora_targets=["o_proj", "out"])

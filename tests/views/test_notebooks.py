@@ -12,7 +12,7 @@ NOTEBOOKS = sorted(path.name for path in FOLDER.glob("*.ipynb"))
 
 
 def test_notebooks_hold_no_outputs_and_no_paths_of_a_machine():
-    assert len(NOTEBOOKS) == 7
+    assert len(NOTEBOOKS) == 8
     for name in NOTEBOOKS:
         text = (FOLDER / name).read_text(encoding="utf-8")
         assert not any(cell.get("outputs") or cell.get("execution_count") for cell in json.loads(text)["cells"]), name

@@ -95,6 +95,7 @@ class _ConfigAdvisor:
     ) -> None:
         self.cluster, self.global_batch, self.keywords = cluster, global_batch, dict(keywords)
         given = {each.name: self.keywords.pop(each.name) for each in fields(Recipe) if each.name in keywords}
+        given = {key: value for key, value in given.items() if value is not None or key == "max_grad_norm"}
         recipe, speed = Recipe(**given), self.keywords.pop("compute_speed", 1.0)
         usual_gpu = cluster.device if gpu_called(cluster.device) else "A100"
         gpu = gpu_for(self.keywords.pop("gpu", None) or usual_gpu or "", recipe)
@@ -121,11 +122,17 @@ class _ConfigAdvisor:
         for name, settings in self.settings.items():
             if self.keywords.get("deterministic") and not settings.deterministic:
                 continue
-            if choices := self._runnable(settings, self.choices):
-                option, recipe = self.search.option(settings, choices)
-                recipes[self._described(option, recipe, tokens)] = recipe
-            else:
+            if not (choices := self._runnable(settings, self.choices)):
                 notes.append(f'{title_of(name, first=True)} was left out: it cannot run precision="bf16-master".')
+                continue
+            try:
+                option, recipe = self.search.option(settings, choices)
+            except InputError as error:
+                if not recipes:  # the fault may be the model's own
+                    raise
+                notes.append(f"{title_of(name, first=True)} was left out: {error}")
+            else:
+                recipes[self._described(option, recipe, tokens)] = recipe
         if not recipes:
             raise InputError('no strategy runs precision="bf16-master" with these settings; leave param_dtype out')
         tried = self.search.tried()

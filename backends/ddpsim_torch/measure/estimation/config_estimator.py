@@ -101,7 +101,10 @@ class _Model:
         module = architecture.build(torch.bfloat16 if is_16_bit else torch.float32)
         self.name, self.weights = type(module).__name__, sum(each.numel() for each in module.parameters())
         self.lora_keywords = architecture.lora_keywords(module, recipe) if recipe.lora_rank else {}
-        self.module = with_lora(module, self.lora_keywords, recipe.precision) if recipe.lora_rank else module
+        self.module = with_lora(module, self.lora_keywords) if recipe.lora_rank else module
+        if recipe.precision == "bf16-master":  # the strategy casts the adapters, as it does all weights
+            for weight in self.module.parameters():
+                weight.data = weight.data.bfloat16()
         self.stacks = layer_stacks(self.module)
         self.kinds: dict[str, list[int]] = {}
         settings = architecture.text_config.to_dict().values()

@@ -168,13 +168,11 @@ class Architecture:
         return config, named
 
 
-def with_lora(model: nn.Module, keywords: Mapping[str, Any], precision: str) -> Any:
-    """PEFT keeps the adapters in float32. Over master weights they compute in 16 bits, as all weights do."""
+def with_lora(model: nn.Module, keywords: Mapping[str, Any]) -> Any:
+    """PEFT keeps the adapters in float32."""
     peft = _extra("peft", "LoRA")
     with torch.device("meta"):
-        return peft.get_peft_model(
-            model, peft.LoraConfig(**keywords), autocast_adapter_dtype=precision != "bf16-master"
-        )
+        return peft.get_peft_model(model, peft.LoraConfig(**keywords))
 
 
 def _extra(package: str, purpose: str) -> Any:

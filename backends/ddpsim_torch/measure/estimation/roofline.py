@@ -45,10 +45,11 @@ class Roofline:
     strided_elements_per_s: float = 2.1e9
     """What one multiprocessor gets through when it must work out each element's address, as in a broadcast. Assumed."""
 
-    product_share: float = 0.85
-    """How near the tensor cores in a long run come to the best that the GPU was measured at. Fitted."""
+    product_share: float = 0.87
+    """How near the tensor cores in a long run come to the best that the GPU was measured at. The one-GPU
+    steps give 0.85, and this is fitted to the runs of `benchmarks/published_recipes.py` as well."""
     tile_s: float = 5e-6
-    """How long the tensor cores stand idle while a tile's first operands load and its result is stored. Fitted."""
+    """How long a multiprocessor stands idle while a tile's first operands load and its result is stored. Fitted."""
     unaligned_flops_per_s: float = 0.9e12
     """One multiprocessor's limit on unaligned rows. nanoGPT gained a quarter on an A100 by padding its vocabulary."""
     float32_convolution_share: float = 0.85
@@ -58,8 +59,9 @@ class Roofline:
     group_channels: float = 96
     """A convolution's tile spans this many channels, and a narrower group wastes the rest. Fitted."""
     attention_share: float = 0.7
-    attention_flops_per_s: float = 2.6e12
-    """One multiprocessor's limit. FlashAttention-2 reaches about 0.7 of an A100, and 335 TFLOP/s on an H100."""
+    attention_flops_per_s: float = 2.2e12
+    """One multiprocessor's limit. FlashAttention-2 reaches about 0.7 of an A100, and at best 335 TFLOP/s on an H100,
+    which would be 2.6e12. The runs of `benchmarks/published_recipes.py` sustain less, and this is fitted to them."""
     attention_ramp: float = 512
     """The keys for each query at which attention reaches half of that. Assumed."""
     efficient_attention_share: float = 0.5
@@ -95,12 +97,12 @@ class Roofline:
             return nominal * share * min(kernel.depth / self.group_channels, 1.0)
         # On average the last round of tiles leaves half of the multiprocessors idle. Long sums are split among them.
         tiles = kernel.outputs / TILE_OUTPUTS * max(kernel.depth / 4096, 1.0)
-        if not uses_tensor_cores:  # smaller tiles keep these slower units busy, and they do not run short of power
-            return nominal * gpu.float32_share / (1 + gpu.multiprocessors / 2 / (tiles * FLOAT32_TILES))
+        if uses_tensor_cores:
+            best = nominal * gpu.tensor_core_share * self.product_share
+            best = best if kernel.aligned else min(best, self.unaligned_flops_per_s * gpu.multiprocessors)
+        else:  # smaller tiles keep these slower units busy, and they do not run short of power
+            best, tiles = nominal * gpu.float32_share, tiles * FLOAT32_TILES
         filled = 1 / (1 + gpu.multiprocessors / 2 / tiles)
-        best = nominal * gpu.tensor_core_share * self.product_share
-        if not kernel.aligned:
-            best = min(best, self.unaligned_flops_per_s * gpu.multiprocessors)
         busy_s = 2 * TILE_OUTPUTS * kernel.depth * gpu.multiprocessors / best
         return best * filled / (1 + self.tile_s / busy_s)
 
