@@ -68,7 +68,7 @@ def advise(
     elif script:
         notes.insert(0, f"{script} was not written, because no plan fits")
     elif advice.code and not verbose:
-        next_steps.insert(0, "Add --script train.py for the whole training script.")
+        next_steps[-1] = "Add --script train.py for the whole script, or --report advice.html."
     if not as_json and not verbose:
         show_short(replace(describe_advice(advice), next_steps=next_steps), notes)
         return

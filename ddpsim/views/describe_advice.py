@@ -44,7 +44,8 @@ def describe_advice(advice: Advice) -> Description:
 def _gist_of_script(advice: Advice) -> str:
     """The lines of a whole script that change the model."""
     recipe = next(option.recipe for option in advice.options if option.plan is advice.best) or {}
-    return "\n".join(filter(None, [applying_code(recipe), advice.closest.code()]))
+    lines = [applying_code(recipe), *advice.closest.code().splitlines()]
+    return "\n".join(line for line in lines if line and not line.startswith(("import ", "from ")))
 
 
 def describe_advice_in_full(advice: Advice) -> Description:

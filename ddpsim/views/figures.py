@@ -192,6 +192,10 @@ def recipe_map(advice: Advice) -> Figure:
     """Throughput against peak memory for the recipes that `advise_config` tried. Hollow points do not fit.
 
     A large point is a strategy's option, after planning. Hover over a point for its recipe.
+
+    Example:
+        advice = ddpsim.advise_config("Qwen/Qwen2.5-7B", cluster, seq=4096, global_batch=512)
+        ddpsim.figures.recipe_map(advice)
     """
     check_type("advice", advice, Advice)
     if not advice.tried or advice.limit is None:

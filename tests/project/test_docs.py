@@ -65,5 +65,5 @@ def test_the_docstrings_teach_by_examples_and_those_that_need_no_ranks_run(tmp_p
         if not value.__module__.startswith("ddpsim.") or value.__module__ == "ddpsim.errors":
             continue
         assert example, value
-        if value not in (ddpsim.Validation, ddpsim.explore, ddpsim.figures.traced_step):
+        if value not in (ddpsim.Validation, ddpsim.explore, ddpsim.figures.traced_step, ddpsim.figures.recipe_map):
             exec(example, dict(given))

@@ -237,25 +237,28 @@ class _ConfigAdvisor:
         if (found := trial(lean)) and found.fits:
             yield f"Together, {_spelled(together)}: {title} then needs {format_bytes(found.peak_memory_bytes)}."
             return
-        if not others and together:
-            others = [*remedies(lean, _REMEDIES[_HARMLESS_REMEDIES:]), *more_ranks(lean)]
-            yield from (f"With {_spelled(together)}: {each}" for each in others)
+        too_weak = [each for each in _REMEDIES[_HARMLESS_REMEDIES:] if not any(remedies(recipe, [each]))]
+        combined = [*remedies(lean, too_weak), *(() if others else more_ranks(lean))]
+        yield from (f"With {_spelled(together)}, {each[0].lower()}{each[1:]}" for each in combined)
         gradient_bytes = leanest.plan.workload.size_bytes / self.cluster.world_size
         if found and found.least_state_bytes + gradient_bytes < found.peak_memory_bytes + found.spare_bytes:
             yield (
                 f"On these ranks, only {_OTHER_PARALLELISM} could fit the same training, and ddpsim plans none of "
                 "them. The optimizer's shards fit, but not beside whole layers and one sequence's activations."
             )
-        elif not others:
+        elif not others and not combined:
             yield f"No data-parallel recipe fits. It takes more ranks, with {_OTHER_PARALLELISM}."
 
 
 def _in_words(option: Option, recipe: Recipe) -> str:
     steps = option.plan.workload.accumulation_steps
     text = f"Its recipe is {f'{steps} microbatches of ' if steps > 1 else ''}{recipe}."
-    if option.fits is False or option.hours is None:
+    if option.fits is False:
         return text
-    return f"{text} Training takes {option.hours:,.1f} hours, or {option.gpu_hours:,.0f} GPU-hours."
+    if option.hours is None:
+        return f"{text} The MFU is {option.mfu:.0%}."
+    duration = f"{option.hours:,.1f} hours, or {option.gpu_hours:,.0f} GPU-hours"
+    return f"{text} At an MFU of {option.mfu:.0%}, training takes {duration}."
 
 
 @contextmanager
