@@ -20,7 +20,7 @@ from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.base.progress import listening
 from ddpsim_torch.launch.launcher import run_on_ranks
-from ddpsim_torch.validation import runtimes
+from ddpsim_torch.runtime.ddp.runtime import DdpRuntime
 from ddpsim_torch.validation.checks import check_results, memory_for_checks
 from ddpsim_torch.validation.trainer import Trainer
 from generated import textbook, workload_of
@@ -85,7 +85,7 @@ def negate_gradient(parameter):
 def scenarios():
     found, job = {}, noisy_job()
     plan, before = planned(job), {key: value.clone() for key, value in job.model.state_dict().items()}
-    reducers, alive, build = [], [], runtimes.build_ddp
+    reducers, alive, build = [], [], DdpRuntime.start
 
     def counting(*arguments):
         alive.append(sum(reducer() is not None for reducer in reducers))
@@ -93,16 +93,16 @@ def scenarios():
         reducers.append(weakref.ref(ddp.reducer))
         return ddp
 
-    runtimes.build_ddp = counting
+    DdpRuntime.start = counting
     found["deterministic"] = ddpsim.validate(job, plan, rounds=2, deterministic=True)
     found["alive"] = alive.copy()
     found["untouched"] = not job.optimizer.state and all(
         torch.equal(value, before[key]) for key, value in job.model.state_dict().items()
     )
 
-    def unaveraged(model, settings, *rest):
-        ddp = build(model, settings, *rest)
-        if settings.describe_caps() and not skipped:
+    def unaveraged(runtime, *rest):
+        ddp = build(runtime, *rest)
+        if runtime.settings.describe_caps() and not skipped:
             skipped.append(ddp.register_comm_hook(None, keep_local))
         return ddp
 
@@ -111,9 +111,9 @@ def scenarios():
         future.set_result(bucket.buffer())
         return future
 
-    skipped, runtimes.build_ddp = [], unaveraged
+    skipped, DdpRuntime.start = [], unaveraged
     found["broken"] = ddpsim.validate(job, plan, rounds=1, bucket_cap_mb=0.001)
-    runtimes.build_ddp = build
+    DdpRuntime.start = build
 
     dropping = nn.ModuleList(nn.Linear(4, 4) for _ in range(6))
     dropping.forward = lambda x: sum(

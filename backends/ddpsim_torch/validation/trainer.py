@@ -74,7 +74,8 @@ class Trainer:
         keeps_model = kind.is_reversible and not settings.keywords.get("param_dtype")
         model = self.job.model if keeps_model else _twin_of(self.job.model, settings)
         if kind.shards_optimizer:  # its gathers may follow an update, so even a job without an optimizer takes one
-            twins = {parameter: model.get_parameter(name) for name, parameter in self.job.model.named_parameters()}
+            named = dict(model.named_parameters())  # get_parameter cannot find a replay's, whose names have dots
+            twins = {parameter: named[name] for name, parameter in self.job.model.named_parameters()}
             optimizer = copy_of(optimizer, twins) if optimizer else PacedOptimizer(model, 0.0)
         placement = {"device_ids": [self.device.index]} if self.device.type == "cuda" else {}
         runtime, given = kind(model, settings, self._plan, placement, purpose), optimizer or PacedOptimizer(model, 0.0)
