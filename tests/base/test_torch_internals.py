@@ -35,6 +35,7 @@ def test_the_classes_are_those_that_torch_hands_out():
 
 
 def test_tree_leaves_flattens_containers():
+    assert internals.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
     assert internals.tree_leaves({"a": [1, (2,)], "b": 3}) == [1, 2, 3]
 
 
