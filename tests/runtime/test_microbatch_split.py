@@ -25,7 +25,9 @@ ALL_SPLITS = [(total, size) for size in range(1, 17) for total in range(size, 65
 
 def queueing_communicator(algorithms, place, lists):
     """A communicator whose lists are only kept, to be run together with the other ranks'."""
-    executor = mock.Mock(algorithms=algorithms, submit=lambda operations, _: lists.append(operations))
+    executor = mock.Mock(
+        algorithms=lambda place, **_: algorithms(place), submit=lambda operations, _: lists.append(operations)
+    )
     group = mock.Mock(rank=lambda: place.rank, size=lambda: place.size)
     with mock.patch.multiple(
         communicator, resolved_group=lambda _: group, executor_for=lambda *_: executor, place_in=lambda *_: place

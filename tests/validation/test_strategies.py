@@ -33,12 +33,16 @@ WORKLOAD = replace(WORKLOAD, gradients=NEEDED)
 class GlobalStep(torch.optim.Optimizer):
     """Its step size depends on all the gradients, so it goes wrong where a rank is shown only its own."""
 
+    ddpsim_elementwise = False  # it claims that it can be sharded
+
     def __init__(self, parameters):
         super().__init__(parameters, {})
 
     @torch.no_grad()
-    def step(self):
-        parameters = self.param_groups[0]["params"]
+    def step(self, closure=None):
+        if closure:
+            closure()
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         total = sum(parameter.grad.sum() for parameter in parameters)
         for parameter in parameters:
             parameter -= parameter.grad / total

@@ -220,16 +220,18 @@ def aliases(named: Mapping[str, nn.Parameter]) -> dict[str, list[tuple[Tensor, i
         if storage_users(parameter) > 1:
             sharing[storage_handle(parameter.untyped_storage())][name] = parameter
     found: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
-    for tensor in _plain_tensors(besides=named.values()) if sharing else ():
+    tensors = _plain_tensors(besides=named.values()) if sharing else []
+    for tensor in tensors:
         storage = tensor.untyped_storage()
         for name, parameter in sharing.get(storage_handle(storage), {}).items():
             (start, stop), (first, last) = _span(tensor), _span(parameter)
             if start < last and first < stop:
                 is_within = first <= start and stop <= last == first + parameter.nbytes
-                # NumPy keeps a raw pointer, and says so by making the storage fixed in size.
-                if not (is_within and storage.resizable() and tensor.dtype == parameter.dtype):
+                # NumPy keeps a raw pointer. It makes the storage fixed in size, and holds a tensor out of sight.
+                is_numpys = not storage.resizable() and all(each is tensors for each in gc.get_referrers(tensor))
+                if is_numpys or not is_within or tensor.dtype != parameter.dtype:
                     raise InputError(
-                        f"a NumPy array, a mapped file or a larger tensor shares the memory of {name!r}, and would "
+                        f"a NumPy array or a larger tensor shares the memory of {name!r}, and would "
                         "keep the old values when the weight moves into its bucket; delete it, or keep a clone"
                     )
                 found[name].append((tensor, (start - first) // tensor.itemsize))
