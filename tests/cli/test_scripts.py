@@ -119,6 +119,7 @@ def test_run_replaces_the_caps_and_leaves_the_rest_to_the_script(odd_workload, t
     [
         ("other model", 2, "the plan was made for another model"),
         ("comm hook", 2, "registers a comm hook of its own"),
+        pytest.param("join", 2, "divide_by_initial_world_size=False", marks=slow),
         ("no ddp", 0, "the plan was not applied"),
         ("two models", 0, "the later ones run as the script builds them"),
         ("unwrapped", 0, "the ranks train apart"),

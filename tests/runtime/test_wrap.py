@@ -67,11 +67,26 @@ def refusal(*arguments, **keywords):
         return str(error)
 
 
+def joined(ddp, **keywords):
+    """The gradients of the last rank's last step, which it takes alone, or the refusal."""
+    try:
+        with ddp.join(**keywords):
+            for _ in range(dist.get_rank() + 1):
+                ddp.zero_grad()
+                step(ddp).backward()
+    except ddpsim.InputError as error:
+        return str(error)
+    return [p.grad.cpu() for p in ddp.parameters()]
+
+
 def scenarios():
     torch.manual_seed(0)
     model, rank, found = Mixed(), dist.get_rank(), {}
     plan = plan_for(model)
     found["stock"] = train(DistributedDataParallel(copy.deepcopy(model)))
+    hooked = [ddpsim.wrap(copy.deepcopy(model), **mode) for mode in ({"deterministic": True}, {"compression": "bf16"})]
+    found["fewer ranks"] = [joined(each, divide_by_initial_world_size=False) for each in hooked]
+    found["joined"] = joined(hooked[0]), joined(DistributedDataParallel(copy.deepcopy(model)))
     ddp = ddpsim.wrap(copy.deepcopy(model), plan)
     found["planned"] = train(ddp)
     found["layouts"] = [[g.name for g in bucket] for bucket in built_buckets(ddp)], [b.params for b in plan.buckets]
@@ -182,3 +197,8 @@ def test_autotune_over_nccl():
     for stock, tuned in run_on_ranks(on_rank, nproc=2, device="cuda"):
         torch.testing.assert_close(tuned[0], stock[0])
         assert tuned[1] == []
+
+
+def test_uneven_inputs_give_ddps_gradients_or_are_refused(ranks):
+    torch.testing.assert_close(*ranks[-1]["joined"])
+    assert all("divide_by_initial_world_size=False" in refusal for rank in ranks for refusal in rank["fewer ranks"])

@@ -34,6 +34,11 @@ if way == "two models":
     DistributedDataParallel(nn.Linear(2, 2))
 if way == "comm hook":
     model.register_comm_hook(None, allreduce_hook)
+if way == "join":
+    try:
+        model.join(divide_by_initial_world_size=False)
+    finally:
+        sys.exit("a save here would replace a checkpoint")
 
 
 class SlowSGD(torch.optim.Optimizer):

@@ -99,6 +99,7 @@ class PlannedScript(Script):
             wrap_by(construct, model, plan, without_caps(keywords))
             if settings.needs_hook(plan.workload):
                 vars(ddp)["register_comm_hook"] = self._refuse_comm_hook
+                vars(ddp)["join_hook"] = partial(self._or_refuse, ddp.join_hook)
         elif not (STRATEGIES[plan.strategy].adopts_ddp and isinstance(settings, BucketSettings)):
             raise InputError(
                 "it builds DistributedDataParallel, and this plan is for a script that uses fully_shard; tune this "
@@ -181,6 +182,12 @@ class PlannedScript(Script):
             self._step_ends_s.clear()  # the earlier steps were another strategy's
         if self._steps >= _WARM_UP_STEPS:
             self._step_ends_s.append(time.perf_counter())
+
+    def _or_refuse(self, call: Callable[..., object], **keywords: object) -> object:
+        try:
+            return call(**keywords)
+        except InputError as error:
+            self.refuse(f"{self.name}: {error}")
 
     def _refuse_comm_hook(self, *_: object, **__: object) -> NoReturn:
         mode = "deterministic mode" if self._plan.deterministic else "the plan's compression or fine-grained buckets"

@@ -1,6 +1,7 @@
 """The `"ddp"` strategy: stock DistributedDataParallel, under a plan that all ranks agree on."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -66,6 +67,8 @@ class DdpRuntime(Runtime[DdpSettings]):
             self.hook = registered_hook(ddp, deterministic=settings.deterministic, groups=groups)
         elif settings.compression and self.purpose != "observing":  # DDP takes one hook only, and `observed` needs it
             ddp.register_comm_hook((ddp.process_group, settings.compression), backend_all_reduce)
+        if self.hook or settings.compression:
+            _refuse_dividing_by_fewer_ranks(ddp)
         if self.plan is not None and groups is None and self.purpose == "training":
             LayoutCheck(ddp, self.plan.workload, settings)
         if not self._is_stock_rival():
@@ -144,6 +147,21 @@ class DdpRuntime(Runtime[DdpSettings]):
             return backend_all_reduce((group, compression), bucket).then(note_end)
 
         self.module.register_comm_hook(self.group, hook)
+
+
+def _refuse_dividing_by_fewer_ranks(ddp: DistributedDataParallel) -> None:
+    """DDP does not tell a comm hook how many ranks have joined. Both `ddp.join` and `Join` ask for this hook first."""
+    stock = weakref.WeakMethod(ddp.join_hook)
+
+    def join_hook(**keywords: Any) -> Any:
+        if not keywords.get("divide_by_initial_world_size", True):
+            raise InputError(
+                "deterministic mode, compression and fine-grained buckets always divide by the world size, so "
+                "divide_by_initial_world_size=False would give other gradients than DDP; leave out one or the other"
+            )
+        return cast(Callable[..., Any], stock())(**keywords)
+
+    vars(ddp)["join_hook"] = join_hook
 
 
 def wrap_by(
