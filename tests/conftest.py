@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -65,3 +66,12 @@ GPU_ORDER = ("test_what_users_run", "test_prepare", "test_wrap", "test_profile",
 def pytest_collection_modifyitems(config, items):
     if config.getoption("markexpr") == "gpu":
         items.sort(key=lambda item: GPU_ORDER.index(name) if (name := item.path.stem) in GPU_ORDER else len(GPU_ORDER))
+
+
+@pytest.fixture(scope="session")
+def kernel_guards():
+    """Asks the kernel itself, so that a guard that is broken does not pass for one that cannot be had."""
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    offered = Path("/proc/sys/kernel/seccomp/actions_avail")
+    if version < (5, 7) or not offered.exists() or "user_notif" not in offered.read_text():
+        pytest.skip("needs seccomp's user notification")

@@ -76,15 +76,20 @@ def watch_script(script: Command, nproc: int | None, stand_ins: Path) -> Watched
     tell(f"Watching the first steps of {script.name}. These steps are real, but they cannot harm an existing file.")
     with tempfile.TemporaryDirectory() as folder:
         family = Family(script.name, folder, os.path.abspath(stand_ins))
-        variables = family.variables()
         arguments = script.under("ddpsim_torch.measure.watched_script")
-        ending = run_python(arguments, [each | variables for each in environments], may_go_on=False)
+        with family.guarded() as (variables, denied):
+            ending = run_python(arguments, [each | variables for each in environments], may_go_on=False)
         if stand_ins.is_dir():
             warn(f"what {script.name} wrote to replace existing text files is in {stand_ins} instead")
         if ending.interrupted:
             raise typer.Exit(ending.status)
         if refusal := family.first_refusal():
             raise InputError(refusal)
+        if denied:
+            kept = f"{script.name} was kept from changing {', '.join(denied[:3])}, which tune treats as read-only"
+            if ending.status:
+                raise InputError(f"{kept}, and then failed; for tuning, give it an empty output folder")
+            warn(kept)
         if ending.status or not (workloads := sorted(Path(folder).glob("*.json"))):
             how = f"stopped, as {ending.death}," if ending.death else f"ended with status {ending.status}"
             raise RunError(f"{script.name} {how} before its steps were recorded; see its output above")

@@ -32,10 +32,10 @@ def run(request, tmp_path):
 
 
 @contextmanager
-def started(command, *arguments, cwd):
+def started(command, *arguments, cwd, script=SCRIPT):
     """Beside an earlier checkpoint. On leaving, the command has ended and so have its ranks."""
     (cwd / "checkpoint.pt").write_bytes(EARLIER)
-    words = [sys.executable, "-m", "ddpsim", *command, "--nproc", "2", "--", SCRIPT, *arguments]
+    words = [sys.executable, "-m", "ddpsim", *command, "--nproc", "2", "--", script, *arguments]
     with open(cwd / "stderr", "w") as errors:
         process = subprocess.Popen(
             words,
@@ -147,6 +147,18 @@ def test_tune_stops_a_script_before_it_overwrites_a_checkpoint(tmp_path):
         pass
     assert process.returncode == 2
     assert "was about to overwrite checkpoint.pt" in (tmp_path / "stderr").read_text()
+    assert (tmp_path / "checkpoint.pt").read_bytes() == EARLIER
+
+
+@slow
+@pytest.mark.usefixtures("kernel_guards")
+def test_tune_names_the_checkpoint_that_native_code_could_not_overwrite(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import subprocess; subprocess.run('tar cf checkpoint.pt train.py'.split(), check=True)")
+    with started(["tune", "-o", "results"], cwd=tmp_path, script=script) as process:
+        pass
+    assert process.returncode == 2
+    assert f"was kept from changing {tmp_path / 'checkpoint.pt'}" in (tmp_path / "stderr").read_text()
     assert (tmp_path / "checkpoint.pt").read_bytes() == EARLIER
 
 

@@ -30,8 +30,11 @@ LATE_IMPORTS = {
     "Timeline": ("save_trace",),
     "Displayed": ("figure", "__str__", "__rich__", "_repr_html_"),
 }
-# Underscored, but documented by Python or by torch.
-DOCUMENTED = ("_replace", "_asdict", "_fields", "_make", "_exit", "_current_frames", "_getframe", "_foreach_")
+# Underscored, but documented by Python, torch or fsspec.
+DOCUMENTED = (
+    *("_replace", "_asdict", "_fields", "_make", "_exit", "_current_frames", "_getframe"),
+    *("_foreach_", "_strip_protocol"),
+)
 
 
 @functools.cache

@@ -7,8 +7,9 @@ files, so all are guarded, and nothing is ever changed and put back, which a kil
 - Text meant to replace an old text file, such as a log or a dump of the arguments, goes to a stand-in.
 - Anything else that would change, move or delete an old file stops the script first.
 
-Python's audit events show its own file operations and the commands that it runs. Libraries that write from native
-code are wrapped one by one. Imports only the standard library.
+Python's audit events show its own file operations and the commands that it runs. The usual libraries that save from
+native code are wrapped, so that their saves are stopped or finished likewise. `kernel_guard.py` catches the rest, and
+`remote_guard.py` the uploads. Imports only the standard library.
 """
 
 import builtins
@@ -18,9 +19,7 @@ import gc
 import glob
 import io
 import os
-import re
 import shlex
-import stat
 import sys
 import threading
 import time
@@ -28,6 +27,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NoReturn
+
+from ddpsim_torch.launch.earlier_files import WRITING, EarlierFiles, absolute, is_text
+from ddpsim_torch.launch.remote_guard import RemoteGuard
 
 NATIVE_WRITERS = (
     ("torch.serialization", "save"),
@@ -43,11 +45,6 @@ PATIENCE_S = 30.0
 
 _QUIET_S = 0.5
 """A checkpoint of several files is taken to be complete this long after the last of them."""
-_DISPOSABLE = re.compile(
-    r"^/(proc/(?!self/fd/)|sys/)|\.lock$|/wandb/(latest-run|debug[\w-]*\.log)$|/\.cache/(huggingface|matplotlib)/"
-    r"|/(__pycache__|torchinductor_[^/]*|torch_extensions|\.triton)/"
-)
-_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "HF_HOME")
 _REMOVERS = ("rm", "unlink", "mv", "gzip", "xz", "truncate")
 _COPIERS = ("cp", "mv", "ln", "rsync")
 
@@ -56,13 +53,8 @@ class FileGuard:
     """Guards this process from now on. `refuse` gets the rest of a sentence about the script, and does not return."""
 
     def __init__(self, since_ns: int, stand_ins: str, refuse: Callable[[str], NoReturn]) -> None:
-        self._since_ns, self._stand_ins, self._refuse = since_ns, os.path.realpath(stand_ins), refuse
-        caches = filter(None, map(os.environ.get, _CACHE_VARIABLES))
-        self._unguarded = tuple(os.path.realpath(folder) + os.sep for folder in (stand_ins, *caches))
-        self._old: set[tuple[int, int]] = set()
-        """By device and inode. An append or a touch would otherwise make an old file look new."""
-        self._created: set[str] = set()
-        """A copy that keeps its source's times would otherwise look old."""
+        self._stand_ins, self._refuse = os.path.realpath(stand_ins), refuse
+        self._earlier, self.remote = EarlierFiles(since_ns, stand_ins), RemoteGuard(refuse)
         self._diverted: dict[str, str] = {}
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
@@ -72,7 +64,7 @@ class FileGuard:
             "os.remove": lambda path, folder: self._check_tree(path, "delete", folder),
             "shutil.rmtree": lambda path, folder=None: self._check_tree(path, "delete", folder),
             "os.rename": self._check_rename,
-            "os.utime": lambda path, *_: self._is_old(path),
+            "os.utime": lambda path, *_: self._earlier.holds(path),
             "os.system": lambda command: self._check_command([command], None),
             "subprocess.Popen": lambda _program, words, cwd, _env: self._check_command(words, cwd),
         }
@@ -88,49 +80,28 @@ class FileGuard:
 
     # What is harm
 
-    def _is_old(self, path: Any, folder: int | None = None, *, follow: bool = True) -> bool:
-        try:
-            found = os.stat(path, dir_fd=None if folder == -1 else folder, follow_symlinks=follow)
-        except (OSError, ValueError, TypeError):
-            return False
-        if isinstance(path, int) or not (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
-            return False
-        if (found.st_dev, found.st_ino) not in self._old and min(found.st_mtime_ns, found.st_ctime_ns) > self._since_ns:
-            return False
-        within = "" if folder in (None, -1) else f"/proc/self/fd/{folder}"
-        name = _absolute(os.path.join(within, os.fsdecode(path)), follow=follow)
-        if name in self._created or name.startswith(self._unguarded) or _DISPOSABLE.search(name):
-            return False
-        self._old.add((found.st_dev, found.st_ino))
-        return True
-
-    def _check(self, path: Any, harm: str) -> None:
-        """Before a write to the file, which an empty one has nothing to lose by."""
+    def _check(self, path: Any, harm: str, flags: int = os.O_TRUNC) -> None:
         self._written_at = time.monotonic()
-        if not isinstance(path, int) and not os.path.exists(path):
-            self._created.add(_absolute(path))
-        elif self._is_old(path) and os.path.getsize(path):
+        if self._earlier.harmed_by_opening(path, flags):
             self._stop(path, harm)
 
     def _check_tree(self, path: Any, harm: str, folder: int | None = None) -> None:
         self._written_at = time.monotonic()
-        if self._is_old(path, folder, follow=False):
-            self._stop(path, harm)
-        if folder in (None, -1) and not os.path.islink(path):
-            for parent, folders, files in os.walk(path):
-                for name in (*files, *folders):
-                    if self._is_old(inner := os.path.join(parent, name), follow=False):
-                        self._stop(inner, harm)
+        if (found := self._earlier.first_under(path, folder)) is not None:
+            self._stop(found, harm)
 
     def _check_open(self, path: Any, _mode: str | None, flags: int) -> None:
-        if flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and not isinstance(path, int):
-            is_log = flags & os.O_APPEND and not flags & os.O_TRUNC and self._is_old(path) and _is_text(path)
-            if not is_log and not (flags & os.O_EXCL and os.path.lexists(path)):
-                self._check(path, "overwrite" if flags & os.O_TRUNC else "open for writing")
+        if flags & WRITING and not isinstance(path, int):
+            appends = flags & os.O_APPEND and not flags & os.O_TRUNC
+            if not (appends and self._is_log(path)):  # or a log would pass for a save that is still under way
+                self._check(path, "overwrite" if flags & os.O_TRUNC else "open for writing", flags)
+
+    def _is_log(self, path: Any) -> bool:
+        return self._earlier.holds(path) and is_text(path)
 
     def _check_rename(self, source: Any, target: Any, source_folder: int, target_folder: int) -> None:
         self._check_tree(source, "move", source_folder)
-        if self._is_old(target, target_folder, follow=False):
+        if self._earlier.holds(target, target_folder, follow=False):
             self._stop(target, "replace")
 
     def _check_command(self, arguments: Any, cwd: Any) -> None:
@@ -138,6 +109,7 @@ class FileGuard:
         words = [os.fsdecode(word) for word in arguments]
         is_shell = len(words) == 1 or (words[0].endswith("sh") and "-c" in words[1:-1])
         for program, *rest in _shell_commands(words[-1]) if is_shell else [words]:
+            self.remote.check_command([program, *rest])
             program = os.path.basename(program)
             if program not in (*_REMOVERS, *_COPIERS, ">"):
                 continue
@@ -179,8 +151,8 @@ class FileGuard:
         return staticmethod(guarded)  # callable, and like a builtin it does not bind where a class holds it
 
     def _stand_in_for(self, path: Any, *, replaces: bool) -> Any:
-        name = _absolute(path)
-        if name not in self._diverted and replaces and self._is_old(path) and os.path.getsize(path) and _is_text(path):
+        name = absolute(path)
+        if name not in self._diverted and replaces and self._is_log(path) and os.path.getsize(path):
             stand_in = Path(self._stand_ins, name.removeprefix(os.getcwd() + os.sep).lstrip(os.sep))
             stand_in.parent.mkdir(parents=True, exist_ok=True)
             self._diverted[name] = str(stand_in)
@@ -259,18 +231,6 @@ def exit_without_unwinding(status: int, last: Callable[[], object] = lambda: Non
             worker.kill()
     finally:
         os._exit(status)
-
-
-def _absolute(path: Any, *, follow: bool = True) -> str:
-    folder, name = os.path.split(os.fsdecode(path))
-    return os.path.realpath(os.path.join(folder, name)) if follow else os.path.join(os.path.realpath(folder), name)
-
-
-def _is_text(path: Any) -> bool:
-    with contextlib.suppress(OSError), io.FileIO(path) as file:
-        head = file.read(4096)
-        return b"\0" not in head and not head.startswith(b"\x80")  # as a pickle does
-    return False
 
 
 def _shell_commands(line: str) -> Iterator[list[str]]:

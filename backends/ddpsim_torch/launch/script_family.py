@@ -15,12 +15,14 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
+from ddpsim_torch.launch import kernel_guard
+from ddpsim_torch.launch.earlier_files import EarlierFiles
 from ddpsim_torch.launch.file_guard import NATIVE_WRITERS, FileGuard
 
 REFUSED = 2
@@ -51,6 +53,15 @@ class Family(NamedTuple):
         started = self._replace(folder=folder, started_ns=time.time_ns())
         return {_FAMILY: json.dumps(started), _RANK_PID: "", _HAS_DDP: "", "PYTHONPATH": os.pathsep.join(path)}
 
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[tuple[dict[str, str], list[str]]]:
+        """The `variables` for ranks that are started inside, and the files that their native code could not change."""
+        assert self.stand_ins is not None
+        variables = self.variables()
+        started = Family(*json.loads(variables[_FAMILY]))
+        with kernel_guard.supervising(self.folder, EarlierFiles(started.started_ns, self.stand_ins)) as denied:
+            yield variables, denied
+
     def leave_refusal(self, message: str) -> None:
         with contextlib.suppress(OSError):
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
@@ -79,6 +90,10 @@ def join() -> None:
         guard = FileGuard(family.started_ns, family.stand_ins, lambda harm: stop(family, f"{family.name} {harm}"))
         for module, name in NATIVE_WRITERS:
             patches.add(module, name, guard.native_writer)
+        for patch in guard.remote.patches():
+            patches.add(*patch)
+        if is_rank():
+            kernel_guard.submit(family.folder)
     sys.meta_path.insert(0, patches)
 
 
@@ -119,11 +134,11 @@ class _PatchesOnImport(importlib.abc.MetaPathFinder):
     """Wraps functions as their module is imported, before anyone can hold the originals."""
 
     def __init__(self) -> None:
-        self._patches: dict[str, tuple[str, Callable[[Any], Any]]] = {}
+        self._patches: dict[str, dict[str, Callable[[Any], Any]]] = {}
         self._searching: set[str] = set()
 
     def add(self, module: str, name: str, wrap: Callable[[Any], Any]) -> None:
-        self._patches[module] = name, wrap
+        self._patches.setdefault(module, {})[name] = wrap
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if fullname not in self._patches or fullname in self._searching:
@@ -135,14 +150,15 @@ class _PatchesOnImport(importlib.abc.MetaPathFinder):
             self._searching.remove(fullname)
         if spec is None or spec.loader is None:
             return spec
-        execute, (name, wrap) = spec.loader.exec_module, self._patches[fullname]
+        execute = spec.loader.exec_module
 
         def execute_and_patch(module: ModuleType) -> None:
             execute(module)
-            *owners, attribute = name.split(".")
-            with contextlib.suppress(AttributeError):  # another version of the library
-                owner = functools.reduce(getattr, owners, module)
-                setattr(owner, attribute, wrap(getattr(owner, attribute)))
+            for name, wrap in self._patches[fullname].items():
+                *owners, attribute = name.split(".")
+                with contextlib.suppress(AttributeError):  # another version of the library
+                    owner = functools.reduce(getattr, owners, module)
+                    setattr(owner, attribute, wrap(getattr(owner, attribute)))
 
         vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
