@@ -74,7 +74,7 @@ class Loop:
     """One rank's run under a strategy, or with None under stock DDP. Ranks start from different weights."""
 
     def __init__(self, model, group, strategy, keywords):
-        self.group, self.rank, self.strategy, self._keywords = group, group.rank(), strategy, keywords
+        self.group, self.rank, self.strategy, self.keywords = group, group.rank(), strategy, keywords
         torch.manual_seed(self.rank)
         self.model = model()
 
@@ -85,7 +85,7 @@ class Loop:
         if self.strategy is None:
             self.module = DistributedDataParallel(self.model, process_group=self.group, **keywords)
         else:
-            keywords = {"strategy": self.strategy, "process_group": self.group} | self._keywords | keywords
+            keywords = {"strategy": self.strategy, "process_group": self.group} | self.keywords | keywords
             self.module, same = ddpsim.prepare(self.model, optimizer, **keywords)
             assert same is optimizer
         self.optimizer = optimizer
@@ -299,6 +299,19 @@ def reading_each_gradients_norm_as_a_number(loop):
 
 
 @habit()
+def computing_with_norms_sums_and_means(loop):
+    def normalise(_):
+        weight, bias = (parameter.grad for parameter in loop.model.blocks[0].up.parameters())
+        total = weight.norm()
+        total += bias.norm()
+        weight.sub_(weight.mean()).div_(total + 1)
+        bias.div_(bias.abs().sum() + 1)
+
+    loop.prepare()
+    loop.train(between=normalise)
+
+
+@habit()
 def assigning_to_rows_of_weights_and_gradients(loop):
     def write(tensor):
         tensor[:2] = 0
@@ -310,10 +323,36 @@ def assigning_to_rows_of_weights_and_gradients(loop):
     loop.train(between=lambda _: write(loop.model.stem.weight.grad), after=lambda _: write(weight.data))
 
 
-@habit(fsdp="which under FSDP2 are a copy")
-def zeroing_a_row_of_a_gradient_in_place(loop):
+@habit()
+def changing_rows_in_place(loop):
+    def write(_):
+        loop.model.stem.weight.grad[0].zero_()
+        loop.model.stem.bias.grad[torch.tensor([1, 2])].zero_()  # a copy under DDP too
+        loop.model.blocks[0].up.bias.data.chunk(4)[1].fill_(1)
+        loop.model.head.weight.data.narrow(0, 1, 2).mul_(0.5)
+
     loop.prepare()
-    loop.train(between=lambda _: nothing(loop.model.stem.weight.grad[0].zero_()))
+    loop.train(between=write)
+
+
+@habit(fsdp="which under FSDP2 is a copy")
+def changing_a_part_of_a_row_in_place(loop):
+    loop.prepare()
+    loop.train(between=lambda _: nothing(loop.model.stem.weight.grad[0][:3].zero_()))
+
+
+@habit()
+def masking_and_replacing_gradients_with_whole_tensors(loop):
+    mask = torch.rand(29, WIDTH, generator=torch.Generator().manual_seed(0)) < 0.5
+
+    def edit(_):
+        loop.model.blocks[0].up.weight.grad.mul_(mask)
+        loop.model.blocks[1].up.weight.grad.mul_(mask[0])
+        loop.model.stem.bias.grad = torch.linspace(0, 1, WIDTH)
+        return ddpsim.clip_grad_norm_(loop.module, 0.5)
+
+    loop.prepare()
+    return loop.train(between=edit)
 
 
 def with_a_scaler(loop, *, fused):
@@ -411,6 +450,94 @@ def a_gradient_penalty(loop):
 
     loop.prepare()
     loop.train(loss=loss)
+
+
+@habit(fsdp="create_graph")
+def a_gradient_penalty_that_is_differentiated(loop):
+    def loss(index):
+        batch = loop.batch(index).requires_grad_()
+        output = loop.module(batch).square().mean()
+        return output + torch.autograd.grad(output, batch, create_graph=True)[0].square().sum()
+
+    loop.prepare()
+    loop.train(loss=loss)
+
+
+@habit(fsdp="autograd.grad")
+def weighting_a_loss_by_a_layers_gradient(loop):
+    def loss(index):
+        value, weight = loop.loss(index), loop.model.blocks[1].down.weight
+        (gradient,) = torch.autograd.grad(value, weight, retain_graph=True, allow_unused=True)
+        return value if gradient is None else value / (1 + gradient.norm())
+
+    loop.prepare()
+    loop.train(loss=loss)
+
+
+@habit()
+def naming_the_inputs_of_backward(loop):
+    early = list(loop.model.parameters())
+    _, optimizer = loop.prepare()
+    for index in range(STEPS):
+        loop.loss(index).backward(inputs=early if index % 2 else list(loop.model.parameters()))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@habit()
+def penalties_on_the_weights_in_the_loss(loop):
+    anchors = [torch.full(parameter.shape, 0.1) for parameter in loop.model.parameters()]
+
+    def loss(index):
+        value, norms = loop.loss(index), 0
+        for parameter in loop.model.parameters():
+            norms += parameter.abs().sum()
+        pairs = zip(loop.model.parameters(), anchors, strict=True)
+        value += 0.1 * sum((parameter - anchor).square().sum() for parameter, anchor in pairs) + 0.01 * norms
+        value = value * (1 + 0.1 * loop.model.blocks[0].up.bias.sum())
+        seen.append(value.item())
+        return value
+
+    seen = []
+    loop.prepare()
+    loop.train(loss=loss)
+    return seen
+
+
+@habit()
+def a_penalty_from_before_forward_while_accumulating(loop):
+    def loss(index):
+        return 0.1 * sum(parameter.square().sum() for parameter in loop.model.parameters()) + loop.loss(index)
+
+    def hold_back(index):
+        with loop.module.no_sync():
+            loss(30 + index).backward()
+
+    loop.prepare()
+    loop.train(before=hold_back, loss=loss)
+
+
+@habit(fsdp="differs between the ranks")
+def an_anchor_for_each_rank(loop):
+    anchor = loop.model.blocks[0].up.weight.detach().clone()
+    loop.prepare()
+    loop.train(loss=lambda index: (loop.model.blocks[0].up.weight - anchor).square().sum() + loop.loss(index))
+
+
+@habit()
+def a_generator_and_a_discriminator(loop):
+    critic = Loop(Tower, loop.group, loop.strategy, loop.keywords)
+    loop.prepare()
+    critic.prepare()
+    for index in range(2):
+        fake = loop.module(loop.batch(index)).repeat(1, 4)[:, :WIDTH]
+        (critic.loss(index) + critic.module(fake.detach()).square().mean()).backward()
+        critic.optimizer.step()
+        critic.module(fake).sub(1).square().mean().backward()
+        loop.optimizer.step()
+        for each in (loop, critic):
+            each.optimizer.zero_grad()
+    return critic.model.state_dict()
 
 
 # Accumulation
@@ -722,6 +849,99 @@ def an_average_from_before(loop):
     return means
 
 
+@habit(fsdp="clone the parameters after prepare")
+def an_average_from_before_whose_data_is_assigned(loop):
+    mean = torch.zeros(3)
+    loop.prepare()
+    loop.train(after=lambda _: setattr(mean, "data", 0.9 * mean + 0.1 * loop.model.head.bias.data))
+    return mean
+
+
+@habit()
+def an_average_from_before_that_is_rebound_and_copied_back(loop):
+    means = [torch.zeros_like(parameter) for parameter in loop.model.parameters()]
+
+    @torch.no_grad()
+    def average(_):
+        means[:] = [0.5 * mean + 0.5 * p for mean, p in zip(means, loop.model.parameters(), strict=True)]
+        loop.model.blocks[0].up.bias.copy_(torch.linspace(0, 1, 29))
+        torch._foreach_lerp_([loop.model.head.bias], [torch.ones(3)], 0.5)
+
+    loop.prepare()
+    loop.train(after=average)
+    return means
+
+
+@habit()
+def an_average_that_starts_after_an_evaluation(loop):
+    @torch.no_grad()
+    def average(index):
+        if index % 2:
+            loop.evaluate()
+        torch._foreach_lerp_(means, list(loop.model.parameters()), 0.5)
+
+    loop.prepare()
+    loop.evaluate()
+    means = [parameter.detach().clone() for parameter in loop.model.parameters()]
+    loop.train(after=average)
+    return means
+
+
+@habit()
+def initialising_again_and_adding_noise(loop):
+    own = torch.Generator().manual_seed(3)
+
+    @torch.no_grad()
+    def draw(index):
+        loop.model.blocks[0].up.reset_parameters()
+        nn.init.trunc_normal_(loop.model.blocks[1].up.weight, std=0.1, a=-0.1, b=0.1)
+        nn.init.orthogonal_(loop.model.head.weight, generator=own)
+        loop.model.stem.weight.add_(torch.randn_like(loop.model.stem.weight), alpha=0.1)
+        loop.model.stem.bias.data.normal_(generator=own)
+        return torch.rand(1)
+
+    loop.prepare()
+    torch.manual_seed(5)
+    return loop.train(steps=range(2), before=draw, after=lambda _: loop.evaluate())
+
+
+@habit()
+def calling_a_layer_before_the_model(loop):
+    loop.prepare()
+    with torch.no_grad():
+        seen = loop.model.blocks[1](loop.batch(0))
+    loop.train()
+    return seen
+
+
+@habit(fsdp="outside the forward of its unit")
+def calling_a_method_other_than_forward(loop):
+    loop.prepare()
+    return loop.train(after=lambda index: loop.model.stem(loop.batch(index)))
+
+
+@habit()
+def making_an_input_from_a_weight(loop):
+    loop.prepare()
+    loop.train(
+        loss=lambda index: loop.module(loop.model.stem.bias.new_ones(6, WIDTH) * loop.batch(index)).square().mean()
+    )
+
+
+class Clamping(Tower):
+    limit = 9.0
+
+    def forward(self, x):
+        self.head.weight.data.clamp_(-self.limit, self.limit)
+        return super().forward(x)
+
+
+@habit(Clamping, fsdp="forward changes a weight")
+def a_forward_that_changes_a_weight_later_on(loop):
+    loop.prepare()
+    loop.train(after=lambda index: setattr(loop.model, "limit", 0.1 if index == 2 else 9.0))
+
+
 @habit(fsdp="cannot be copied")
 def copying_the_model_in_the_middle(loop):
     loop.prepare()
@@ -847,6 +1067,13 @@ def saving_with_torch_save(loop):
     loop.prepare(adamw)
     loop.train()
     return saved(loop.model.state_dict())
+
+
+@habit(fsdp="ddpsim.full_state")
+def saving_copies_of_the_weights(loop):
+    loop.prepare()
+    loop.train(steps=[0])
+    return saved({name: value.cpu().clone() for name, value in loop.model.state_dict().items()})
 
 
 @habit(fsdp="ddpsim.full_state")

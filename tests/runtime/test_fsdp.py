@@ -1,16 +1,22 @@
 """What only FSDP2 has: units, replicas, dtypes and refusals. `test_contract.py` holds its training to DDP's."""
 
+import pickle
+import tempfile
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import ddpsim
 from ddpsim.strategies.fsdp_units import FsdpUnit
+from ddpsim_torch.base.fsdp_internals import Unit
 from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.runtime.fsdp.runtime import device_for, units_for
 from generated import textbook
@@ -175,6 +181,90 @@ def test_a_model_on_the_meta_device_is_sharded_before_it_takes_memory(group):
             sharded.copy_(distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None))
     train(module, optimizer, group, 2)
     assert_same(ddpsim.full_state(module, optimizer), state_alone(3, 2, model=untied))
+
+
+def initialised(model, seed):
+    torch.manual_seed(seed)
+    for layer in model:
+        layer.reset_parameters()
+    nn.init.trunc_normal_(model[1].weight, a=-1, b=1)
+    nn.init.orthogonal_(model[2].weight)
+    return model
+
+
+@pytest.mark.parametrize(("size", "shard_size"), [(3, None), pytest.param(6, 2, marks=pytest.mark.slow)])
+@on_ranks()
+def test_initialising_after_prepare_gives_the_first_ranks_draws(group, size, shard_size):
+    def layers():
+        return nn.Sequential(nn.Embedding(7, 5, padding_idx=2), nn.Linear(5, 40), nn.Linear(40, 1), nn.LayerNorm(1))
+
+    expected = initialised(layers(), 0).state_dict()
+    with torch.device("meta"):
+        model = layers()
+    optimizer = torch.optim.SGD(model.parameters())
+    module, _ = ddpsim.prepare(model, optimizer, strategy="fsdp", shard_size=shard_size, process_group=group)
+    initialised(module, 0)  # on the meta device, that does nothing
+    with pytest.raises(ddpsim.InputError, match="assign=True"):
+        module.load_state_dict(expected, assign=True)
+    initialised(module.to_empty(device="cpu"), group.rank())
+    torch.testing.assert_close(ddpsim.full_state(module, optimizer)["model"], expected, rtol=0, atol=0)
+
+    following = []
+    for weight in (module[1].weight, expected["1.weight"]):
+        torch.manual_seed(group.rank())
+        nn.init.normal_(weight)
+        following.append(torch.rand(1))
+    assert following[0] == following[1]
+
+
+@on_ranks(2)
+def test_no_way_of_reading_a_number_gives_one_ranks_part(group):
+    module, _ = fully_sharded(group)
+    weight = module.head.weight.detach()
+    readers = [
+        Tensor.item,
+        float,
+        lambda value: value.tolist(),
+        lambda value: float(f"{value:.7f}"),
+        lambda value: torch.tensor([value]).item(),
+        lambda value: torch.zeros(()).add_(value).item(),
+        lambda value: torch.zeros(1).add(torch.ones(1), alpha=value).item(),
+    ]
+    for reduce in (Tensor.norm, Tensor.sum, Tensor.mean, Tensor.max):
+        for read in readers:
+            with suppress(ddpsim.InputError):
+                assert read(reduce(weight)) == pytest.approx(reduce(weight.full_tensor()).item(), rel=1e-4)
+
+
+@on_ranks(2)
+def test_saving_shards_is_refused_while_the_earlier_file_is_whole(group):
+    module, _ = fully_sharded(group)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "checkpoint.pt")).write_text("earlier")
+        for saved in (module, SimpleNamespace(best=[module.head.bias.detach().clone()])):
+            with pytest.raises(ddpsim.InputError, match="full_state"):
+                torch.save(saved, path)
+        assert path.read_text() == "earlier"
+    with pytest.raises(ddpsim.InputError, match="full_state"):
+        pickle.dumps(module.state_dict())
+
+
+@on_ranks(2)
+def test_backward_waits_for_a_reduction_only_beside_a_penalty(group):
+    module, optimizer = fully_sharded(group, deterministic=False)
+    with patch.object(Unit, "wait_for_reduction", autospec=True, side_effect=Unit.wait_for_reduction) as wait:
+        train(module, optimizer, group, 2)
+        assert not wait.called
+        (module.blocks[0].linear1.bias.square().sum() + module(0)).backward()
+        assert wait.call_count == 1
+
+
+@on_ranks(2)
+def test_a_step_that_one_rank_skips_is_refused(group):
+    module, optimizer = fully_sharded(group)
+    module(0).backward()
+    with pytest.raises(ddpsim.InputError, match="on only some ranks"):
+        module(1) if group.rank() else optimizer.step()
 
 
 def changed(change):

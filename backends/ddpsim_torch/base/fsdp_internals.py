@@ -1,11 +1,15 @@
 """FSDP2's private objects, behind the few calls that ddpsim makes. The contract suite runs through each of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+TRUNC_NORMAL = "_no_grad_trunc_normal_"
+"""The function in `nn.init` that `trunc_normal_` calls, however that was imported."""
 
 
 class Weight:
@@ -62,6 +66,10 @@ class Unit:
         for tensor in tensors:
             tensor.register_hook(self._state._pre_backward)
 
+    def wait_for_reduction(self) -> None:
+        """Has the current stream wait for it, which FSDP2 does only when backward ends."""
+        self._group._wait_for_post_backward()
+
     def notice_thawed_weights(self) -> None:
         """FSDP2 takes the gradients' dtypes from the weights that are trainable in the first forward."""
         if self._group._orig_dtype is None:
@@ -89,12 +97,40 @@ def after_each_backward(model: nn.Module, callback: Callable[[], None]) -> None:
         state._root_post_backward_final_callback = partial(finish, state._root_post_backward_final_callback)
 
 
+def start_from_the_root(model: nn.Module) -> None:
+    """FSDP2 takes the first unit that runs for the root, and then refuses to run the model."""
+    root, *others = _states_of(model)
+    for state in others:
+        state._lazy_init = root._lazy_init
+
+
 def forget_failed_pass(model: nn.Module) -> bool:
     """After an exception in forward or backward, FSDP2 still waits for that pass to end. False if it cannot forget."""
     root = _states_of(model)[0]
     if hasattr(root, "_reset_iter_state"):
         root._reset_iter_state()
     return hasattr(root, "_reset_iter_state")
+
+
+def local_of(tensor: DTensor) -> Tensor:
+    """`to_local`, which autograd does not see."""
+    return tensor._local_tensor
+
+
+def handle_operators(operators: Iterable[Any], applies: Callable[[object], bool], handler: Callable[..., Any]) -> None:
+    """Has DTensor call `handler(operator, args, kwargs)` for these, also from C++, if it applies to an argument."""
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+
+    def handle(operator: Any, args: Any, kwargs: Any) -> Any:
+        if any(map(applies, args)):
+            return handler(operator, args, kwargs)
+        del handlers[operator]
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            handlers[operator] = handle
+
+    handlers.update(dict.fromkeys(operators, handle))
 
 
 def base_of(tensor: Tensor) -> Tensor:

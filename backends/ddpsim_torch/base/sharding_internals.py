@@ -70,20 +70,26 @@ TYPE_CHECK: Any = torch.ops.aten._has_compatible_shallow_copy_type.default
 """The one operator that `other.data = tensor` runs."""
 
 
-def before_assignment_as_data(hook: Callable[[Tensor], None]) -> torch.library.Library:
-    """Has `other.data = tensor` call the hook, if the tensor has a `__torch_dispatch__`, while the result lives.
+_assignment_hooks: list[Callable[[Tensor, Tensor], None]] = []
+_assignment_kernels = torch.library.Library("aten", "IMPL")
+
+
+def before_assignment_as_data(hook: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """Has `other.data = tensor` call `hook(other, tensor)` from now on, if either has a `__torch_dispatch__`.
 
     Torch would answer `TYPE_CHECK` without asking the subclass.
     """
     keys = torch._C.DispatchKey
 
     def kernel(keyset: Any, tensor: Tensor, source: Tensor) -> Any:
-        hook(source)
+        for each in _assignment_hooks:
+            each(tensor, source)
         return TYPE_CHECK.redispatch(keyset.remove(keys.PythonTLSSnapshot).remove(keys.Python), tensor, source)
 
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(TYPE_CHECK, kernel, "PythonTLSSnapshot", with_keyset=True)
-    return library
+    if not _assignment_hooks:
+        _assignment_kernels.impl(TYPE_CHECK, kernel, "PythonTLSSnapshot", with_keyset=True)
+    _assignment_hooks.append(hook)
+    return _assignment_kernels
 
 
 def allow_in_foreach(subclass: type) -> None:

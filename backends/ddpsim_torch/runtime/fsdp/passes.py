@@ -6,6 +6,7 @@
 3. A rank sends zeros for a parameter that it did not use, and one that no rank used is left without a gradient.
 4. Under `no_sync` each backward still reduces, since whole gradients would take the memory that FSDP2 saves. Only
    deterministic mode, whose bits are those of DDP's order of additions, keeps them, in `p.grad` as DDP does.
+5. A forward that changes a gathered weight, and a backward that builds a graph over them, are refused.
 """
 
 import weakref
@@ -16,20 +17,26 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ddpsim.errors import InputError
 from ddpsim_torch.base import fsdp_internals
-from ddpsim_torch.base.fsdp_internals import Unit, base_of
+from ddpsim_torch.base.fsdp_internals import Unit, base_of, local_of
 from ddpsim_torch.base.module_hooks import eager, tensors_in
 from ddpsim_torch.base.parameters import ddp_buffers
+from ddpsim_torch.base.sharding_internals import tensor_use_count, without_subclass_overrides
 from ddpsim_torch.base.torch_internals import hooks_of, in_backward, set_hooks, version_of
 from ddpsim_torch.comm.communicator import Communicator
-from ddpsim_torch.runtime.fsdp.dtensors import DTensorGuard
-from ddpsim_torch.runtime.fsdp.lockstep import Lockstep
+from ddpsim_torch.runtime.fsdp.dtensors import check_copies
+from ddpsim_torch.runtime.fsdp.lockstep import Lockstep, sample
 from ddpsim_torch.runtime.fsdp.stand_ins import Followed, stand_in
+from ddpsim_torch.runtime.fsdp.state import own_rows
 from ddpsim_torch.runtime.replicas import broadcast, used_anywhere
+
+_SAMPLES = 2048
+"""After the first steps, so many of a shard's elements show whether forward has changed it."""
 
 
 class _RunByUs(OrderedDict[int, Any]):
@@ -82,15 +89,15 @@ class Passes:
         model: nn.Module,
         weights: Mapping[Unit, list[Trained]],
         communicator: Communicator,
-        guard: DTensorGuard,
+        mesh: DeviceMesh,
         *,
         broadcasts_buffers: bool,
         keeps_whole_gradients: bool,
     ) -> None:
-        self._model, self._weights, self._communicator, self._guard = model, weights, communicator, guard
+        self._model, self._weights, self._communicator, self._mesh = model, weights, communicator, mesh
         self._all = [weight for each in weights.values() for weight in each]
         self._broadcasts_buffers, self._keeps_whole_gradients = broadcasts_buffers, keeps_whole_gradients
-        self._lockstep = Lockstep(communicator.group, communicator.device)
+        self.lockstep = Lockstep(communicator.group, communicator.device, mesh)
         self.learning_rates: Callable[[], object] = list
         self._buffers_are_due = self._syncs = True
         self._in_forward = self._in_backward = self._has_unsynced = self._has_earlier = self._holds_back = False
@@ -103,10 +110,12 @@ class Passes:
         model.register_forward_pre_hook(eager(self._before_forward), prepend=True)
         model.register_forward_hook(eager(self._after_forward))
         fsdp_internals.after_each_backward(model, self._after_backward)
+        fsdp_internals.start_from_the_root(model)
         for unit in weights:
             unit.around("unshard", self._gather)
             unit.around("wait_for_unshard", self._receive)
             unit.around("post_forward", self._after_unit)
+            unit.around("pre_backward", self._before_unit_backward)
             unit.around("post_backward", self._reduce)
 
     @contextmanager
@@ -127,10 +136,10 @@ class Passes:
         if self._in_forward or self._in_backward:
             self._recover()
         self._wake()
-        self._guard.check_copies()
+        check_copies()
         self._in_forward = True
         if self._broadcasts_buffers and self._buffers_are_due and (buffers := ddp_buffers(model)):
-            self._lockstep.before_collective("buffers")
+            self.lockstep.before_collective("buffers")
             broadcast(buffers, self._communicator)
 
     def _after_forward(self, model: nn.Module, inputs: object, output: object) -> None:
@@ -140,14 +149,14 @@ class Passes:
         self._buffers_are_due = syncs and torch.is_grad_enabled()
         self._syncs = syncs if torch.is_grad_enabled() else self._syncs
         self._idle()
-        self._lockstep.after_forward(self.learning_rates())
+        self.lockstep.after_forward(self.learning_rates())
 
     def _gather(self, unit: Unit, gather: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         self._wake()
         if in_backward():
             self._begin_backward()
         if unit.needs_gather:
-            self._lockstep.before_collective(f"gather {self._weights[unit][0].name}")
+            self.lockstep.before_collective(f"gather {self._weights[unit][0].name}")
         gather(*arguments, **keywords)
 
     def _receive(self, unit: Unit, receive: Callable[[], None]) -> None:
@@ -163,10 +172,25 @@ class Passes:
             given = {id(base_of(each)) for each in tensors_in(inputs)}
             bases = (base_of(each) for each in tensors_in(output) if each is not output or base_of(each) is not each)
             unit.gather_before_gradients_of([each for each in bases if each.grad_fn and id(each) not in given])
+        if unit.is_gathered and not in_backward():
+            self._look_for_writes(unit)
         output = finish(module, inputs, output)
         if not self._in_forward and not in_backward():  # the loop called a part of the model
             self._idle()
         return output
+
+    def _look_for_writes(self, unit: Unit) -> None:
+        """By the values, since a write through `data` leaves no other trace. A NaN counts as equal."""
+        found, expected = [], []
+        with torch.no_grad(), without_subclass_overrides():
+            for weight in unit.weights:
+                gathered, shard = cast(Tensor, weight.gathered), local_of(weight.sharded)
+                if gathered.is_floating_point() and gathered.itemsize > 1 and shard.numel():
+                    count = shard.numel() if self.lockstep.is_strict else _SAMPLES
+                    found.append(sample(own_rows(gathered, self._mesh), count))
+                    expected.append(sample(shard, count).to(gathered.dtype))
+            if found:
+                self.lockstep.lost_writes.append(torch.cat(found).sub_(torch.cat(expected)).abs_().gt(0).any())
 
     def _idle(self) -> None:
         self._left_gathered |= {unit: None for unit in self._weights if unit.is_gathered}
@@ -201,6 +225,14 @@ class Passes:
 
     # Backward
 
+    def _before_unit_backward(self, unit: Unit, begin: Callable[..., None], *arguments: object) -> None:
+        if torch.is_grad_enabled():
+            raise InputError(
+                "a backward with create_graph=True, as for a gradient penalty, builds a graph over weights that "
+                'FSDP2 frees at once; use strategy="sharded"'
+            )
+        begin(*arguments)
+
     def _begin_backward(self) -> None:
         if self._in_backward:
             return
@@ -230,6 +262,9 @@ class Passes:
             if not gathered.numel():  # FSDP2 cannot pack it
                 _take_whole_gradient(each)
                 continue
+            earlier = weight.sharded.grad  # a penalty on the shard may have left it in another form
+            if isinstance(earlier, DTensor) and earlier.placements != weight.sharded.placements:
+                weight.sharded.grad = earlier.redistribute(placements=weight.sharded.placements).contiguous()
             has_gradient = gathered.grad is not None or weight.widened_gradient is not None
             if has_gradient or gathered.requires_grad:
                 self._used[each] = has_gradient or self._used.get(each, weight.sharded.grad is not None)
@@ -239,13 +274,15 @@ class Passes:
                     gathered.grad = torch.zeros_like(gathered)
         if any(each in self._used for each in weights):
             unit.notice_thawed_weights()
-            self._lockstep.before_collective(f"reduce {weights[0].name}")
+            self.lockstep.before_collective(f"reduce {weights[0].name}")
         reduce(*arguments)
+        if any(tensor_use_count(each.weight.sharded) > 1 for each in weights):
+            unit.wait_for_reduction()  # a penalty's graph holds the shard, and may yet add to its gradient
 
     def _after_backward(self) -> None:
         self._in_backward, self._has_unsynced, self._has_earlier = False, not self._syncs, True
         try:
-            self._lockstep.after_backward()
+            self.lockstep.after_backward()
             if self._holds_back:
                 for each in self._all:
                     _show_whole_gradient(each)
@@ -269,7 +306,8 @@ class Passes:
     def before_update(self, *, has_closure: bool) -> None:
         if not has_closure:
             self.check_reduced("optimizer.step()")
-        self._guard.check_copies()
+        check_copies()
+        self.lockstep.before_collective("update")
         self._wake()  # which frees the gathered weights that the update makes old
         try:
             for each in self._weights_of(self._left_gathered):
@@ -307,5 +345,8 @@ def _show_whole_gradient(trained: Trained) -> None:
     """As the shard's `grad`, where `zero_grad` finds it. Only through `data` may that have another dtype."""
     if (gradient := _take_whole_gradient(trained)) is not None:
         sharded = trained.weight.sharded
-        sharded.grad = gradient.new_empty((), dtype=sharded.dtype).expand(gradient.shape)
+        if isinstance(sharded.grad, DTensor):  # a penalty's
+            gradient += sharded.grad.full_tensor()
+        with without_subclass_overrides():
+            sharded.grad = gradient.new_empty((), dtype=sharded.dtype).expand(gradient.shape)
         sharded.grad.data = gradient

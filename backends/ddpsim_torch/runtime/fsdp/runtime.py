@@ -2,8 +2,8 @@
 
 The model is sharded in place, and FSDP2 runs the step. ddpsim adds what lets a loop written for DDP train alike:
 `passes.py` for buffers, hooks, `no_sync` and unused parameters, `stand_ins.py` for what the loop took from the model
-earlier, `state.py` for optimizers and checkpoints, and `lockstep.py` and `dtensors.py` for what would go wrong in
-silence. In deterministic mode the reduce-scatter is the fixed-order one.
+earlier, `state.py` for optimizers and checkpoints, `dtensors.py` and `draws.py` for what the loop does with shards, and
+`lockstep.py` for ranks that differ. In deterministic mode the reduce-scatter is the fixed-order one.
 """
 
 import functools
@@ -16,6 +16,7 @@ from typing import Any, NoReturn, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -27,16 +28,26 @@ from ddpsim.strategies.fsdp_units import FsdpUnit, default_units
 from ddpsim_torch.base.devices import device_of, gpu_of
 from ddpsim_torch.base.fsdp_internals import units_of
 from ddpsim_torch.base.module_hooks import eager
+from ddpsim_torch.base.sharding_internals import without_subclass_overrides
 from ddpsim_torch.base.torch_internals import names_ignored_by_ddp, uncompiled
 from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.executors import backend_name
 from ddpsim_torch.runtime.base import Layout, LayoutVerdict, Runtime
+from ddpsim_torch.runtime.checkpoints import State
 from ddpsim_torch.runtime.fsdp.checks import check_model, check_optimizer, check_ranks, check_units, has_forward
-from ddpsim_torch.runtime.fsdp.dtensors import DTensorGuard
+from ddpsim_torch.runtime.fsdp.draws import draw_whole_tensors
+from ddpsim_torch.runtime.fsdp.dtensors import call_or_refuse, check_copies, mend_dtensors
 from ddpsim_torch.runtime.fsdp.passes import Passes, Trained
-from ddpsim_torch.runtime.fsdp.stand_ins import redirect
-from ddpsim_torch.runtime.fsdp.state import add_state_hooks, adopt, is_adopted, mark_as_shards, optimizers_of
+from ddpsim_torch.runtime.fsdp.stand_ins import StandIn, redirect
+from ddpsim_torch.runtime.fsdp.state import (
+    MESH_NAME,
+    add_loading_hooks,
+    adopt,
+    is_adopted,
+    optimizers_of,
+    refuse_saving_shards,
+)
 from ddpsim_torch.runtime.norms import norm_of_shares, scale
 from ddpsim_torch.runtime.replicas import broadcast, check_shardable, replicated_tensors, wait
 
@@ -98,20 +109,24 @@ class FsdpRuntime(Runtime[FsdpSettings]):
         """In the order of their first steps, which unlike the garbage collector's is the same on all ranks."""
         while self._found:
             adopt(self._found.pop(), self._shards)
-        mark_as_shards(self._shards)
-        add_state_hooks(model)
+        self._weights = {each.weight.sharded: each.weight for each in followed.values()}
+        add_loading_hooks(model)
         vars(model)["__deepcopy__"] = _refuse_copy
 
         self._passes = Passes(
             model,
             weights,
             communicator,
-            DTensorGuard(mesh),
+            mesh,
             broadcasts_buffers=broadcasts_buffers,
             keeps_whole_gradients=settings.deterministic,
         )
         self._passes.learning_rates = self._learning_rates
+        mend_dtensors(StandIn)
+        draw_whole_tensors()
+        refuse_saving_shards()
         _watch_optimizers()
+        _watch_backward()
         _running.add(self)
         return model
 
@@ -129,6 +144,11 @@ class FsdpRuntime(Runtime[FsdpSettings]):
         if own := [gradient for each in self._local if (gradient := each.grad) is not None]:
             norm = torch.hypot(norm, nn.utils.get_total_norm(own).to(norm))
         return scale([gradient for _, gradient in shares] + own, norm, list(self._shards), max_norm)
+
+    def model_state(self, *, keep: bool) -> State:
+        check_copies()
+        self._passes.lockstep.compare()
+        return super().model_state(keep=keep)
 
     def whole_gradient(self, name: str) -> Tensor | None:
         gradient = self.parameters[name].grad
@@ -148,6 +168,13 @@ class FsdpRuntime(Runtime[FsdpSettings]):
             self._optimizers.append(weakref.ref(optimizer))
             adopt(optimizer, self._shards)
         self._passes.before_update(has_closure=has_closure)
+
+    def gradient_edges(self, given: Any) -> list[Any]:
+        """Where autograd accumulates a weight's gradient: in the gathered copy, and for a penalty in the shard."""
+        weight = self._weights.get(given) if isinstance(given, Tensor) else None
+        forms = (weight.sharded, weight.gathered) if weight else ()
+        with without_subclass_overrides():
+            return [get_gradient_edge(each) for each in forms if each is not None and each.requires_grad]
 
     def _learning_rates(self) -> list[object]:
         """Those that the host knows. Reading a tensor's would wait for the GPU."""
@@ -212,10 +239,10 @@ def device_for(model: nn.Module, group: dist.ProcessGroup) -> torch.device:
 def _mesh(group: dist.ProcessGroup, device: torch.device, shard_size: int) -> DeviceMesh:
     if shard_size == group.size():
         # DTensor's caches take equal meshes for one, even where their groups differ or one is destroyed.
-        name = "shard" if group is dist.group.WORLD else f"shard_{group.group_name}"
+        name = MESH_NAME if group is dist.group.WORLD else f"{MESH_NAME}_{group.group_name}"
         return DeviceMesh.from_group(group, device.type, mesh_dim_names=(name,))
     shape = (group.size() // shard_size, shard_size)
-    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", MESH_NAME))
 
 
 def _refuse_copy(memo: object) -> NoReturn:
@@ -232,6 +259,24 @@ def _watch_optimizers() -> None:
             runtime.before_update(optimizer, has_closure=any(map(callable, (*args[1:], *kwargs.values()))))
 
     register_optimizer_step_pre_hook(eager(before_step))
+
+
+@functools.cache
+def _watch_backward() -> None:
+    """`loss.backward(inputs=parameters)` would name shards, which the graph does not have, and compute nothing."""
+    stock = torch.autograd.backward
+
+    @functools.wraps(stock)
+    def backward(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
+        if inputs is not None:
+            given = [inputs] if isinstance(inputs, Tensor) else inputs.values() if isinstance(inputs, dict) else inputs
+            edges = (
+                [edge for runtime in _running for edge in runtime.gradient_edges(each)] or [each] for each in given
+            )
+            kwargs["inputs"] = [edge for each in edges for edge in each]
+        call_or_refuse(stock, args, kwargs) if _running else stock(*args, **kwargs)
+
+    torch.autograd.backward = backward
 
 
 class _FixedOrderReduceScatter:

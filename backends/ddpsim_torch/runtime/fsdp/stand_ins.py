@@ -19,12 +19,11 @@ from ddpsim.errors import InputError
 from ddpsim_torch.base.fsdp_internals import Unit, Weight
 from ddpsim_torch.base.sharding_internals import storage_users, without_subclass_overrides
 from ddpsim_torch.base.torch_internals import tree_leaves, tree_map_only
-from ddpsim_torch.runtime.fsdp.dtensors import OVERRIDDEN, assignment_refusal
-from ddpsim_torch.runtime.fsdp.state import live_objects, shard_like
+from ddpsim_torch.runtime.fsdp.dtensors import assignment_refusal, is_in_place, operate, tensors_among
+from ddpsim_torch.runtime.fsdp.state import live_objects
 
 _ABOUT_THE_WEIGHT = ("__get__", "__set__", "__reduce_ex__", "register_hook", "register_post_accumulate_grad_hook")
 """With the operations in place, the calls that a gathered copy must not answer. The first two are properties'."""
-_IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow")}
 _PROPERTIES_THAT_COMPUTE = ("T", "mT", "H", "mH")
 
 
@@ -63,8 +62,7 @@ class StandIn(nn.Parameter):
             return stand_in(torch.empty(0), _followed_by(args[0]), "detached")
         if (name, attribute) == ("__set__", "data"):
             raise assignment_refusal()
-        # An operation in place changes its first argument, and only reads the others.
-        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        in_place = is_in_place(name)
         is_about_weight = name in _ABOUT_THE_WEIGHT and attribute not in _PROPERTIES_THAT_COMPUTE
         changed = (args or list(kwargs.values()))[0] if in_place or is_about_weight else kwargs.get("out")
         written = [each for each in tree_leaves(changed) if isinstance(each, StandIn)]
@@ -72,9 +70,11 @@ class StandIn(nn.Parameter):
             for each in written:
                 _followed_by(each).is_written = True
         with without_subclass_overrides():
-            result = _passed_on(func, args, kwargs, writes=bool(written))
+            # A copy is kept for later, when it must fit the shard and not be rounded to `param_dtype`.
+            takes_shards = name == "clone" or name.endswith("_like") or DTensor in map(type, tensors_among(args))
+            result = _passed_on(func, args, kwargs, shards=bool(written) or takes_shards)
             if not written and _views_a_gathered_copy(result, args):  # a write to it would be lost
-                return _passed_on(func, args, kwargs, writes=True)
+                return _passed_on(func, args, kwargs, shards=True)
         return args[0] if in_place and args and isinstance(args[0], StandIn) else result
 
     def __getattr__(self, name: str) -> Any:
@@ -155,28 +155,13 @@ def _followed_by(tensor: StandIn) -> Followed:
     return followed
 
 
-def _passed_on(func: Any, args: Any, kwargs: Any, *, writes: bool) -> Any:
+def _passed_on(func: Any, args: Any, kwargs: Any, *, shards: bool) -> Any:
     def current(tensor: StandIn) -> Any:
-        found = _followed_by(tensor).tensor(only_reads=not writes)
+        found = _followed_by(tensor).tensor(only_reads=not shards)
         return found.detach() if tensor.link.kind == "detached" else found
 
     args, kwargs = tree_map_only(StandIn, current, (args, kwargs))
-    first = (args or list(kwargs.values()))[0]
-    if isinstance(first, DTensor) and getattr(func, "__name__", "") in OVERRIDDEN:
-        func = getattr(DTensor, func.__name__)
-    elif writes and isinstance(first, DTensor):  # of a whole operand, each rank needs only its own part
-        args, kwargs = tree_map_only(
-            Tensor, lambda each: shard_like(each, first) if each.shape == first.shape else each, (args, kwargs)
-        )
-    try:
-        return func(*args, **kwargs)
-    except RuntimeError as error:
-        if "mixed torch.Tensor and DTensor" not in str(error):
-            raise
-    raise InputError(
-        "the loop combines a weight, of which FSDP2 leaves each rank a shard, with a whole tensor, as a moving "
-        'average from before prepare does; clone the parameters after prepare, or use strategy="sharded"'
-    )
+    return operate(func, args, kwargs)
 
 
 def _views_a_gathered_copy(result: object, args: Any) -> bool:

@@ -1,28 +1,54 @@
 """Whole state on its way into FSDP2's shards, and shards kept from passing for whole state."""
 
 import gc
+import io
+import pickle
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, wraps
 from itertools import compress
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from ddpsim.errors import InputError
-from ddpsim_torch.base.torch_internals import tree_leaves
 from ddpsim_torch.base.training_state import optimized_tensors
 from ddpsim_torch.runtime.checkpoints import State
 
+MESH_NAME = "ddpsim_shard"
+"""How the name of the last dimension begins, on the meshes that ddpsim makes."""
 _ONLY_SHARDS = (
-    "under FSDP2, state_dict() holds only this rank's shards, and torch.save would lose the rest; save "
-    "ddpsim.full_state(module, optimizer), which all ranks call, or use torch.distributed.checkpoint"
+    "under FSDP2, the model, its state_dict() and copies of it hold only this rank's shards, and saving them "
+    "would lose the rest; save ddpsim.full_state(module, optimizer), which all ranks call, or use "
+    "torch.distributed.checkpoint"
 )
 _adopted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+def is_ours(value: Any) -> bool:
+    """Whether it is a DTensor on a mesh that ddpsim made, or a stand-in for one."""
+    mesh = getattr(value, "device_mesh", None) if isinstance(value, Tensor) else None
+    return mesh is not None and (mesh.mesh_dim_names or ("",))[-1].startswith(MESH_NAME)
+
+
+def is_split(tensor: DTensor) -> bool:
+    """Whether other ranks hold a part of it."""
+    return any(
+        not each.is_replicate() and tensor.device_mesh.size(dim) > 1 for dim, each in enumerate(tensor.placements)
+    )
+
+
+def own_rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    rows = -(-len(whole) // mesh.size(mesh.ndim - 1))
+    start = rows * mesh.get_local_rank(mesh.ndim - 1)
+    return whole[start : start + rows]
 
 
 def shard_like(whole: Tensor, sharded: DTensor) -> Tensor:
@@ -30,11 +56,10 @@ def shard_like(whole: Tensor, sharded: DTensor) -> Tensor:
     if isinstance(whole, DTensor):
         return whole
     mesh = sharded.device_mesh
-    if whole.shape != sharded.shape:
-        return DTensor.from_local(whole.detach().to(mesh.device_type, copy=True), mesh, [Replicate()] * mesh.ndim)
-    rows = -(-len(whole) // mesh.size(mesh.ndim - 1))
-    start = rows * mesh.get_local_rank(mesh.ndim - 1)
-    part = whole.detach()[start : start + rows].to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
+    device = whole.device if whole.is_meta else mesh.device_type
+    if whole.shape != sharded.shape or not sharded.placements[-1].is_shard(0):
+        return DTensor.from_local(whole.detach().to(device, copy=True), mesh, [Replicate()] * mesh.ndim)
+    part = own_rows(whole.detach(), mesh).to(device, copy=True, memory_format=torch.contiguous_format)
     return DTensor.from_local(part, mesh, sharded.placements, shape=sharded.shape, stride=sharded.stride())
 
 
@@ -69,64 +94,73 @@ def adopt(optimizer: Optimizer, sharded: Mapping[Tensor, DTensor]) -> None:
     if optimizer not in _adopted:
         _adopted.add(optimizer)
         optimizer.register_load_state_dict_pre_hook(_before_loading_optimizer)
-        optimizer.register_state_dict_post_hook(lambda _, state: mark_as_shards(tree_leaves(state["state"])))
 
 
 def is_adopted(optimizer: Optimizer) -> bool:
     return optimizer in _adopted
 
 
-def add_state_hooks(model: nn.Module) -> None:
-    """On each module that has parameters, so that a part of the model can be saved or loaded too."""
+def add_loading_hooks(model: nn.Module) -> None:
+    """On each module that has parameters, so that a part of the model can be loaded too."""
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is not None:
             module.register_load_state_dict_pre_hook(_before_loading_module)
-            module.register_state_dict_post_hook(_after_saving_module)
-
-
-def mark_as_shards(values: Iterable[object]) -> None:
-    for value in values:
-        if isinstance(value, DTensor) and value.device_mesh.size(value.device_mesh.ndim - 1) > 1:
-            vars(value)["ddpsim_shard"] = _NotWhole()
-            _refuse_before_opening()
 
 
 @cache
-def _refuse_before_opening() -> None:
-    """`torch.save` empties its file before it pickles, so a refusal from the tensor would cost the last checkpoint."""
-    stock = torch.save
+def refuse_saving_shards() -> None:
+    stock_save = torch.save
+    stock_reduce: Any = DTensor.__reduce_ex__
 
-    @wraps(stock)
+    @wraps(stock_save)
     def save(obj: object, *args: Any, **kwargs: Any) -> None:
-        if any(isinstance(leaf, DTensor) and "ddpsim_shard" in vars(leaf) for leaf in tree_leaves(obj)):
+        """It empties its file before it pickles, so a refusal from the tensor would cost the last checkpoint."""
+        finder = _ShardFinder(io.BytesIO())
+        with suppress(Exception):  # torch.save reports those itself, or has a pickler that can do more
+            finder.dump(obj)
+        if finder.has_found:
             raise InputError(_ONLY_SHARDS)
-        stock(obj, *args, **kwargs)
+        stock_save(obj, *args, **kwargs)
 
-    torch.save = save
-
-
-class _NotWhole:
-    """As a tensor's attribute it stops `torch.save`, which would write one rank's shard without a word."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+    def reduce(tensor: DTensor, protocol: Any) -> Any:
+        """torch.distributed.checkpoint hands shards to a process that writes them."""
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if _is_shard(tensor) and not caller.startswith(("copy", "multiprocessing.", "torch.distributed.")):
             raise InputError(_ONLY_SHARDS)
-        return type(None), ()
+        return stock_reduce(tensor, protocol)
+
+    torch.save, DTensor.__reduce_ex__ = save, reduce  # type: ignore[method-assign,assignment]
+
+
+class _ShardFinder(pickle.Pickler):
+    """Visits what `torch.save` would, and copies no tensor."""
+
+    has_found = False
+
+    def persistent_id(self, value: Any) -> int | None:
+        held = cast(nn.Module, value).parameters() if isinstance(value, FSDPModule) else [value]
+        self.has_found |= any(map(_is_shard, held))
+        return 0 if isinstance(value, Tensor | torch.UntypedStorage | torch.TypedStorage) else None
+
+
+def _is_shard(value: Any) -> bool:
+    return is_ours(value) and is_split(value)
 
 
 def _with_subclasses(kind: type[Any]) -> list[type]:
     return [kind, *(each for subclass in type.__subclasses__(kind) for each in _with_subclasses(subclass))]
 
 
-def _after_saving_module(module: nn.Module, state: State, prefix: str, metadata: object) -> None:
-    mark_as_shards(state.get(prefix + name) for name, _ in module.named_parameters(recurse=False))
-
-
-def _before_loading_module(module: nn.Module, state: State, prefix: str, *_: object) -> None:
+def _before_loading_module(module: nn.Module, state: State, prefix: str, metadata: State, *_: object) -> None:
     """`state` is `load_state_dict`'s own copy of the dictionary. It reports a value of another shape itself."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         value = state.get(prefix + name)
-        if isinstance(value, Tensor) and hasattr(parameter, "placements") and value.shape == parameter.shape:
+        if isinstance(value, Tensor) and is_ours(parameter) and value.shape == parameter.shape:
+            if metadata.get("assign_to_params_buffers") and not torch.__future__.get_swap_module_params_on_conversion():
+                raise InputError(
+                    "assign=True would replace the parameters that the optimizer updates; load without it, after "
+                    "module.to_empty(device=...) if the model is on the meta device"
+                )
             state[prefix + name] = shard_like(value, cast(DTensor, parameter))  # or its stand-in, after a forward
 
 

@@ -37,7 +37,7 @@ class Proxy(Tensor):
 @cache
 def intercept_assignments() -> object:
     """Call it before making a proxy. Tensors without a `__torch_dispatch__` never reach the hook."""
-    return before_assignment_as_data(lambda source: source.take_real_memory() if isinstance(source, Proxy) else None)
+    return before_assignment_as_data(lambda _, new: new.take_real_memory() if isinstance(new, Proxy) else None)
 
 
 class Sharded:
