@@ -87,6 +87,10 @@ class Event:
     def wait(self, stream=None):
         _checker.wait(stream or torch.cpu.current_stream(), self.clock)
 
+    def synchronize(self):
+        if _is_checked():
+            _checker.wait(_checker.host, self.clock)
+
 
 class StreamFuture(Future):
     """Like a future with `devices=`: it carries an event, and runs callbacks on a stream that has waited for it."""
@@ -150,6 +154,8 @@ class Checker(TorchDispatchMode):
         super().__init__()
         self.races, self.calls, self.waits = [], [], set()
         self.default_stream = Stream(name="default stream")
+        self.host = Stream(name="host")
+        """What the host has waited for, which whatever it issues later comes after."""
         self.callback_streams = itertools.cycle([Stream(name="callback stream") for _ in range(32)])
         self._backend_streams = defaultdict(lambda: Stream(name="NCCL's stream"))
         self._without_wait, self._memories, self._posted = without_wait, weakref.WeakKeyDictionary(), None
@@ -182,6 +188,7 @@ class Checker(TorchDispatchMode):
         names = (argument.name for argument in operator._schema.arguments)
         given, stream = dict(zip(names, args, strict=False)) | (kwargs or {}), torch.cpu.current_stream()
         result = operator(*args, **(kwargs or {}))
+        stream.follow(self.host.clock)
         if operator.is_view or operator.namespace == "profiler":
             return result
         if operator.namespace == "c10d":

@@ -82,6 +82,11 @@ class _Rank:
         """Nothing disturbs the host between its waits, so it stamps each task with its time and hands it on at once."""
         env, now_s = self._env, self._env.now
         for task in self._schedule.tasks:
+            for earlier in task.after:
+                if isinstance(task, Computation) and earlier.awaited:
+                    if self._times[earlier].end_s == inf:
+                        yield self._ending(earlier)
+                    now_s = max(now_s, self._times[earlier].end_s)
             self._times[task] = TaskTimes(now_s, now_s + (task.lead_s if type(task) is Computation else task.issue_s))
             self._issued.put(task)
             now_s += task.issue_s

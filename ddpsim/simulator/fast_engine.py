@@ -31,28 +31,30 @@ def _run(schedule: Schedule, ahead_s: float) -> _Step:
     transfers, ended, spend = network.transfers, network.ended, network.spend
     for task in schedule.tasks:
         if type(task) is Computation:
+            for earlier in task.after:
+                if earlier not in ended:
+                    now_s = spend(now_s, inf, 0.0, earlier)
+                if earlier.awaited and ended[earlier] > host_s:
+                    host_s = ended[earlier]
             issued_s = host_s + task.lead_s
             host_s += task.issue_s
             if transfers:
                 if issued_s > now_s:
-                    now_s += spend(issued_s - now_s, 0.0)
-                for earlier in task.after:
-                    if earlier not in ended:
-                        now_s += spend(inf, 0.0, earlier)
-                now_s += spend(task.work_s, task.busy_share)
+                    now_s = spend(now_s, issued_s - now_s, 0.0)
+                now_s = spend(now_s, task.work_s, task.busy_share)
             else:
                 now_s = (issued_s if issued_s > now_s else now_s) + task.work_s
         elif type(task) is Collective:
             host_s += task.issue_s
             if host_s > now_s:
-                now_s += spend(host_s - now_s, 0.0) if transfers else host_s - now_s
+                now_s = spend(now_s, host_s - now_s, 0.0) if transfers else host_s
             network.launch(task)
             if task.blocks:
-                now_s += spend(inf, 0.0, task)
+                now_s = spend(now_s, inf, 0.0, task)
         if task.blocks and now_s > host_s:
             host_s = now_s
     while transfers:
-        now_s += spend(inf, 0.0, transfers[0].collective)
+        now_s = spend(now_s, inf, 0.0, transfers[0].collective)
     step_s = max(now_s, host_s)
     return _Step(step_s, step_s - host_s)
 
@@ -64,7 +66,7 @@ class _Network:
 
     def __init__(self, compute_lost_share: float) -> None:
         self.transfers: list[Transfer] = []
-        self.ended: set[Collective] = set()
+        self.ended: dict[Collective, float] = {}
         self._lost_share = compute_lost_share
         self._queued: dict[Stream, deque[Collective]] = {}
         self._room: dict[Stream, int] = {}
@@ -73,35 +75,35 @@ class _Network:
         stream = collective.stream
         if stream not in self._room:
             self._queued[stream], self._room[stream] = deque(), stream.lanes
-        if self._room[stream] and not self._queued[stream] and self.ended.issuperset(collective.after):
+        if self._room[stream] and not self._queued[stream] and all(map(self.ended.__contains__, collective.after)):
             self._room[stream] -= 1
             self.transfers.append(Transfer(collective))
         else:
             self._queued[stream].append(collective)
 
-    def spend(self, work_s: float, busy_share: float, until: Collective | None = None) -> float:
-        """The time to compute for `work_s`, or `until` a collective ends. With no busy share, it only waits."""
-        transfers, spent_s = self.transfers, 0.0
+    def spend(self, now_s: float, work_s: float, busy_share: float, until: Collective | None = None) -> float:
+        """The time after computing for `work_s`, or `until` a collective ends. With no busy share, it only waits."""
+        transfers = self.transfers
         while transfers and work_s > 0.0:
             slowdown, first, span_s = set_paces(transfers, busy_share, self._lost_share)
             if work_s * slowdown < span_s:
                 span_s = work_s * slowdown
                 for transfer in transfers:
                     transfer.share_left -= span_s / transfer.duration_s
-                return spent_s + span_s
-            spent_s += span_s
+                return now_s + span_s
+            now_s += span_s
             work_s -= span_s / slowdown
             transfers.remove(first)
             for transfer in transfers:
                 transfer.share_left -= span_s / transfer.duration_s
 
             ended, room = self.ended, self._room
-            ended.add(first.collective)
+            ended[first.collective] = now_s
             room[first.collective.stream] += 1
             for stream, queue in self._queued.items():
-                while queue and room[stream] and ended.issuperset(queue[0].after):
+                while queue and room[stream] and all(map(ended.__contains__, queue[0].after)):
                     room[stream] -= 1
                     transfers.append(Transfer(queue.popleft()))
             if first.collective is until:
-                return spent_s
-        return spent_s + work_s
+                return now_s
+        return now_s + work_s

@@ -125,8 +125,9 @@ def critical_path(execution: Execution) -> CriticalPath:
         cause = max(reversed(waited), key=lambda each: times[each].end_s, default=None)
         on_host = on_host or own.issued_s > (times[cause].end_s if cause else 0.0) + _ROUNDING_S
         if on_host:
-            cause = previous[index]
-            on_host = cause is not None and not cause.blocks
+            freed = [each for each in task.after if each.awaited and times[each].end_s >= own.issue_start_s]
+            cause = freed[0] if freed else previous[index]
+            on_host = cause is not None and not cause.blocks and not freed
         task = cause
     idle_s = execution.step_s - compute_s - sum(seconds for _, seconds in collectives)
     return CriticalPath(compute_s, max(idle_s, 0.0), collectives[::-1])

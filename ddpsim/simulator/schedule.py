@@ -94,6 +94,8 @@ class Collective:
     issue_s: float = 0.0
     after: Sequence["Collective"] = ()
     blocks: bool = False
+    awaited: bool = False
+    """The host waits for it too, before it issues a computation that has it in `after`."""
     label: str = ""
     params: tuple[str, ...] = ()
     size_bytes: int = 0

@@ -161,6 +161,7 @@ class StepBuilder:
         self._changes: list[Change] = []
         self.tasks: list[Task] = []
         self._waits_after = host.waits_after if host else ()
+        self._host_waits = bool(self._waits_after)
         self._after: tuple[Collective, ...] = ()
         self._pass: Pass | None = None
         self._point, self._exchanges = 0, list[tuple[int, Collective]]()
@@ -304,8 +305,11 @@ class StepBuilder:
     def end_of(self, phase: Phase) -> None:
         """The host waits for the device here, if the workload's does."""
         if phase in self._waits_after:
-            self.compute("copy", 0.0).blocks = True
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        self.compute("copy", 0.0).blocks = self._host_waits = True
 
     def schedule(self, compute_lost_share: float, resident_bytes: dict[str, int]) -> Schedule:
         resident = resident_bytes if self.counts_memory else None
-        return Schedule(self.tasks, compute_lost_share, bool(self._waits_after), resident)
+        return Schedule(self.tasks, compute_lost_share, self._host_waits, resident)

@@ -39,6 +39,8 @@ from ddpsim.units import MIB
 MEGATRON = "Megatron's size rule"
 PART_ENDS = (1 / 32, 1 / 4)
 """An elementwise optimizer works in parts, cut at these shares of the bytes, so that the first gathers start early."""
+_MEETING_ROUND_S = 500e-6
+"""One of the log2(ranks) messages in a row by which the hosts meet, as timed between two CPU ranks over Gloo."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +132,8 @@ class Sharded(BucketStrategy[ShardedSettings]):
         if settings.broadcast_buffers is not False:
             self._bookkeeping += self.buffer_broadcasts()
         self._bookkeeping_s = self.clocks(0.0, costs.launch_s + costs.buffers_s)
+        self._meets = cluster.world_size > 1 and costs.launch_s > 0
+        self._meeting_s = _MEETING_ROUND_S * (cluster.world_size - 1).bit_length()
 
     def schedule(self, layout: Layout, *, described: bool = False) -> Schedule:
         step = self.builder(described)
@@ -138,6 +142,8 @@ class Sharded(BucketStrategy[ShardedSettings]):
         weights = edges.sums(self._running_weight_bytes)
         gathers, gather_launches_s = self._collectives("gather", self.all_gather, edges, weights)
         reductions, launches_s = self._collectives("reduction", self.reduce_scatter, edges, sent)
+        for gather in gathers if self.host else ():
+            gather.awaited = True
         if described:
             self.describe(gathers, layout, weights)
             self.describe(reductions, layout, sent)
@@ -210,6 +216,13 @@ class Sharded(BucketStrategy[ShardedSettings]):
             step.compute("copy", 0.0)
         if len(reductions) == 1:
             step.free("gradients", sum(shards_bytes), share=0.0)
+
+        # 7. Each rank reads its weights once, and the hosts meet to compare them.
+        if self._meets:
+            read_s = float(self.cost_model.ddp.copy_in.over(weights).sum()) / 2
+            step.compute("copy", *self.clocks(read_s, self.cost_model.ddp.copy_launch_s * len(weights)), "checksum")
+            step.synchronize()
+            step.compute("copy", *self.clocks(0.0, self._meeting_s), "meeting", busy_share=0.0)
         resident = self._resident_bytes(float(sent.max())) if step.counts_memory else {}
         resident["gradients"] = round(sum(shards_bytes))
         return step.schedule(self.reduce_scatter.contention.compute_lost_share, resident)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim_torch.base import torch_internals as internals
+from ddpsim_torch.base.sharding_internals import swap_contents
 
 
 def two_layers():
@@ -111,7 +112,7 @@ def test_a_swapped_tensor_keeps_its_object_and_leaves_its_hooks():
     tensor.register_hook(lambda _: seen.append("gradient"))
     tensor.register_post_accumulate_grad_hook(lambda _: seen.append("accumulated"))
     hooks = internals.hooks_of(tensor)
-    internals.swap_autograd_identities(tensor, other)
+    swap_contents(tensor, other)
     tensor.backward()
     assert (tensor.item(), seen) == (0, [])
     internals.set_hooks(tensor, hooks)

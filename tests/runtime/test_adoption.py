@@ -386,7 +386,16 @@ def one_rank_writes_one_weight(loop):
 
 @habit("weights differ")
 def one_rank_writes_through_data(loop):
-    loop.train(after=loop.once(lambda: loop.weight.data.mul_(0.5).shape))
+    loop.train(after=loop.once(lambda: loop.weight.data[5, 3].mul_(0.5).shape))
+
+
+@habit("weights differ")
+def one_rank_swaps_two_rows_through_numpy(loop):
+    def swap():
+        values = loop.weight.detach().numpy()
+        values[[1, 2]] = values[[2, 1]]
+
+    loop.train(after=loop.once(swap))
 
 
 @habit("no other rank has seen")

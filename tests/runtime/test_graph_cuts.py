@@ -1,6 +1,7 @@
 """A model under `torch.compile`: measured in even pieces, and cut where the plan's buckets end."""
 
 import gc
+import threading
 import warnings
 from dataclasses import replace
 
@@ -197,3 +198,10 @@ def test_another_torch_trains_the_same_and_says_that_it_is_slower(one_rank, eage
         torch.testing.assert_close(trained(module), trained(Tied()))
         assert any("cannot cut compiled graphs" in str(each.message) for each in caught)
         assert not torch._dynamo.config.optimize_ddp
+
+
+def test_inductors_idle_threads_are_known():
+    from torch._inductor.async_compile import AsyncCompile
+
+    with torch._inductor.config.patch(compile_threads=2):
+        assert AsyncCompile.pool().submit(threading.current_thread).result() in dynamo_internals.inductor_threads()

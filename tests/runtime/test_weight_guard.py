@@ -4,10 +4,12 @@ import copy
 import io
 import os
 import pickle
+import queue
 import re
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -21,20 +23,22 @@ from ddpsim_torch.base.groups import from_all_ranks
 from ddpsim_torch.base.sharding_internals import without_subclass_overrides
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.runtime.sharded import guards, magnitudes, reduction, weights
+from ddpsim_torch.runtime.sharded.compiled import CompiledForward
 from on_ranks import on_ranks
-from stream_order import Checker, Stream, checked_streams, first_deadlock
+from stream_order import Checker, Event, Stream, checked_streams, first_deadlock
 from trained_models import Language, assert_same, built, prepared, state_alone, train, train_alone
 
 
 @contextmanager
 def slowest_link():
     """The results of a collective arrive only when somebody waits for it, or for a later one. Yields those pending."""
-    pending = []
+    pending, one_at_a_time = [], threading.RLock()
 
     def delivered_late(future, result, target):
         def wait():
-            while delivery in pending:
-                pending.pop(0)()
+            with one_at_a_time:  # like a real future, it lets no thread go on while another is still delivering
+                while delivery in pending:
+                    pending.pop(0)()
 
         def delivery():
             future.wait()
@@ -346,6 +350,39 @@ def test_gathers_hide_under_a_compiled_forward_and_a_surprise_waits_for_them(gro
     assert how == "fullgraph" or not any(broken)
 
 
+@on_ranks(2)
+def test_a_thread_may_read_the_weights_at_any_moment_of_a_compiled_forward(group):
+    """Here that is when Dynamo checks the graph's inputs, which it would do with the weights' guards off."""
+    seen, asked, answered = [], queue.SimpleQueue(), queue.SimpleQueue()
+
+    def reader():
+        while asked.get():
+            answered.put(model.layers[-1].weight.detach().clone())
+
+    def enter(self, real=CompiledForward.enter, **options):
+        real(self, **options)
+        asked.put(True)
+        seen.append(answered.get())
+
+    torch.compiler.reset()
+    model, thread = Stack(), threading.Thread(target=reader, name="averager")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    with slowest_link(), ExitStack() as stack:
+        compiled = torch.compile(model, backend="eager")
+        module, _ = ddpsim.prepare(compiled, optimizer, strategy="sharded", bucket_cap_mb=0, process_group=group)
+        for step in range(4):
+            if step == 3:
+                stack.enter_context(pytest.warns(ddpsim.DdpsimWarning, match="averager"))
+                stack.enter_context(mock.patch.object(CompiledForward, "enter", enter))
+                stack.callback(thread.join)
+                stack.callback(asked.put, False)
+                thread.start()
+            module(torch.ones(3, 8)).backward()
+            expected = model.layers[-1].weight.detach().clone()
+            optimizer.step()
+    assert_same(seen, [expected])
+
+
 def train_on_streams(group, left_out=nullcontext, deterministic=False):
     """The checker knows memory by its storage object, so it is shown each weight as the view of a bucket that it is."""
     vectors = []
@@ -371,6 +408,11 @@ def train_on_streams(group, left_out=nullcontext, deterministic=False):
         module, optimizer = prepared(group, "SGD", model, bucket_cap_mb=0.0005, deterministic=deterministic)
         vectors += [bucket.weights for bucket in module.step.buckets]
         train(module, optimizer, group, 2, max_norm=0.1)
+        (own := Stream()).wait_stream(checker.default_stream)
+        for stream in (checker.default_stream, own):  # only the first reader meets the guard
+            with torch.cpu.stream(stream):
+                module.module[0][0].weight.sum()
+        checker.default_stream.wait_stream(own)
         for step in range(2):  # an update that no forward precedes, as when two losses take turns
             for parameter in module.module[2].parameters():
                 parameter.grad = torch.full(parameter.shape, float(step))
@@ -395,6 +437,7 @@ def test_on_cuda_streams_nothing_races_or_deadlocks(group, deterministic):
 
 STREAM_WAITS = {
     "at first use": without_guards,
+    "on the host": partial(mock.patch.object, Event, "synchronize"),
     "before freeing a bucket": partial(mock.patch.object, Communicator, "hold", lambda *_: None),
     "for the reductions": partial(mock.patch.object, reduction, "wait"),
     "before serving a shard": partial(mock.patch.object, Stream, "wait_event"),

@@ -51,6 +51,16 @@ def test_packing_buffers_costs_a_host_bound_step_until_the_broadcast_is_off():
     assert "set broadcast_buffers=False" in ddpsim.plan(workload, textbook(0, 1e-15)).verdict
 
 
+def test_under_the_sharded_step_the_host_gets_no_further_than_the_update_and_each_gather():
+    workload = hosted(0.001, 0.002)
+    workload = replace(workload, gradients=[replace(each, needed_s=0.0) for each in workload.gradients])
+    step = ddpsim.simulate(workload, LAUNCHING, strategy="sharded", **PER_TENSOR)
+    forward, meeting = next(span for span in step.host_spans if span.kind == "forward"), step.host_spans[-1]
+    assert forward.start_s == pytest.approx(max(gather.end_s for gather in step.gathers))
+    assert meeting.start_s >= max(bucket.end_s for bucket in step.buckets)
+    assert meeting.end_s == pytest.approx(step.step_s)
+
+
 @given(with_two_clocks(workloads()), st.integers(1, 3))
 def test_compute_s_is_the_step_on_a_free_network_and_scales_on_both_clocks(workload, microbatches):
     workload = workload.scaled(accumulation_steps=microbatches)

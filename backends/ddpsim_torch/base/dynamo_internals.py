@@ -165,6 +165,13 @@ def runs_last_before_forward(module: nn.Module, hook: object) -> bool:
     return hooks[-1] is hook and not nn.modules.module._global_forward_pre_hooks
 
 
+def inductor_threads() -> Collection[object]:
+    """Those of the pool in which it builds kernels. They stay when it is done."""
+    compiler = sys.modules.get("torch._inductor.async_compile")
+    pool = compiler and compiler.AsyncCompile.pool
+    return pool()._threads if pool and pool.cache_info().currsize else ()
+
+
 def cuts_are_allowed() -> bool:
     """False where the user has set `optimize_ddp` to leave graphs whole."""
     return torch._dynamo.config.optimize_ddp in (True, "ddp_optimizer")

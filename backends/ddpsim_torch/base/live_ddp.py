@@ -25,7 +25,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ddpsim.errors import InputError
 from ddpsim_torch.base.module_hooks import is_scripted
-from ddpsim_torch.base.torch_internals import hooks_of, own_parameters, set_hooks, swap_autograd_identities
+from ddpsim_torch.base.sharding_internals import swap_contents
+from ddpsim_torch.base.torch_internals import hooks_of, own_parameters, set_hooks
 
 sharded_parameters: "weakref.WeakKeyDictionary[object, list[nn.Parameter]]" = weakref.WeakKeyDictionary()
 """Each sharded step enters its own here, for as long as it runs."""
@@ -95,7 +96,7 @@ def _hidden(parameter: nn.Parameter) -> Iterator[None]:
         other.grad_dtype = parameter.grad_dtype
 
     def swap() -> None:
-        swap_autograd_identities(parameter, other)
+        swap_contents(parameter, other)
         parameter.data = other.data
         parameter.requires_grad_(other.requires_grad)
         parameter.grad, other.grad = other.grad, None

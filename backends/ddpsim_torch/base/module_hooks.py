@@ -16,18 +16,22 @@ def eager(hook: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(hook) if dynamo_is_loaded() else hook
 
 
-class OwnHook:
-    """Acts for one module only. A copy of it, such as a moving average or a checkpoint, takes the hooks along."""
+class UncopiedHook:
+    """A copy of a module, such as a moving average or a checkpoint, takes the module's hooks along."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies get a function that does nothing, from the standard library so that they load without ddpsim."""
+        return getattr, (nullcontext(), "__exit__")
+
+
+class OwnHook(UncopiedHook):
+    """Acts for one module only, and not for a shallow copy of it."""
 
     def __init__(self, model: nn.Module, hook: Callable[..., None]) -> None:
         self._call = eager(lambda module, *arguments: hook(*arguments) if module is model else None)
 
     def __call__(self, *arguments: object) -> None:
         self._call(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Copies get a function that does nothing, from the standard library so that they load without ddpsim."""
-        return getattr, (nullcontext(), "__exit__")
 
 
 class EagerOnlyHook(OwnHook):

@@ -20,7 +20,10 @@ from torch.nn.parallel import DistributedDataParallel
 # Tensors that stand for others
 
 swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
-"""Exchanges all but the Python objects. Raises if C++ refers weakly to either, as autocast's cache does."""
+"""Exchanges all but the Python objects: memory, gradient, hooks, and what C++ code such as DDP's reducer holds.
+
+Raises if C++ refers weakly to either, as autocast's cache does.
+"""
 
 
 def tensor_without_memory(
@@ -112,11 +115,6 @@ storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count
 """Of a `storage_handle`: its tensors, and its Python object."""
 tensor_use_count: Callable[[Tensor], int] = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
 """The tensor's Python object, and whatever holds it in C++, such as autograd's accumulator or a TorchScript module."""
-
-
-def sum_of_versions(tensors: Iterable[Tensor]) -> int:
-    """Grows when any is changed in place, other than through `data`."""
-    return sum([tensor._version for tensor in tensors])
 
 
 # Autograd and modules

@@ -70,11 +70,6 @@ def temporary_kernels(namespace: str) -> AbstractContextManager[torch.library.Li
     return library
 
 
-def swap_autograd_identities(tensor: Tensor, other: Tensor) -> None:
-    """Exchanges all but the Python objects: memory, gradient, hooks, and what C++ code such as DDP's reducer holds."""
-    torch._C._swap_tensor_impl(tensor, other)
-
-
 def hooks_of(tensor: Tensor) -> tuple[Any, Any]:
     """The tables of `register_hook` and of `register_post_accumulate_grad_hook`; None where there was no such call."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks

@@ -1,7 +1,7 @@
 """The deterministic collectives, without autograd. Every runtime and `ddpsim.collectives` go through these."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
@@ -141,6 +141,10 @@ class Communicator:
     def hold(self, tensors: Iterable[Tensor]) -> None:
         """Lets the caller drop tensors that a later call's function reads, without waiting for that call."""
         self._executor.hold(tensors)
+
+    def event(self) -> Any:
+        """On CUDA, an event behind the calls so far, for which the host can wait. Elsewhere None."""
+        return self._executor.event()
 
     def _checked_sizes(self, flat: Tensor, sizes: Sequence[int] | None) -> Sequence[int]:
         if flat.ndim != 1 or not flat.is_contiguous():

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,9 @@ class Executor(Protocol):
 
     def hold(self, tensors: Iterable[Tensor]) -> None:
         """Once the tensors are freed, keeps their memory from reuse until the lists submitted by then have run."""
+
+    def event(self) -> Any:
+        """Where lists run on a stream, an event behind those submitted so far."""
 
 
 _executors: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Executor]] = weakref.WeakKeyDictionary()

@@ -68,6 +68,9 @@ class StreamExecutor:
         for tensor in tensors:
             tensor.record_stream(self._side_stream)
 
+    def event(self) -> Any:
+        return self._side_stream.record_event()
+
     def _issue(self, operations: Iterable[Operation], pairwise: bool) -> None:
         started: dict[Exchange, list[dist.Work]] = {}
         for operation in operations:

@@ -144,6 +144,9 @@ class ThreadExecutor:
     def hold(self, tensors: Iterable[Tensor]) -> None:
         """On the CPU a list's own references do that."""
 
+    def event(self) -> None:
+        """Waiting for a future blocks the host already."""
+
     def _work(self) -> None:
         while self._await_work():
             with torch.no_grad():

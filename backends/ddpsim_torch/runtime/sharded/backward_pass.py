@@ -5,13 +5,13 @@ gets none, and must not hold up the buckets behind it. And under reentrant check
 backward pass of its own, so a shared parameter is accumulated several times, and the real pass ends after those.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from ddpsim_torch.base.module_hooks import tensors_in
 from ddpsim_torch.base.sharding_internals import will_run
 from ddpsim_torch.base.torch_internals import after_backward, in_backward, tree_leaves
 
@@ -37,7 +37,7 @@ class BackwardPass:
                 self._seen_from_output = True
                 self._begin(on_end)
 
-        tensors = [tensor for tensor in _tensors_in(output) if tensor.grad_fn is not None]
+        tensors = [tensor for tensor in tensors_in(tree_leaves(output)) if tensor.grad_fn is not None]
         for tensor in tensors:
             tensor.register_hook(on_gradient)
         if not self._has_ended_once:
@@ -78,14 +78,6 @@ class BackwardPass:
         if self._reentrant or not self._seen_from_output:
             return []
         return [index for index in self._unused_before if not will_run(self._accumulators[index])]
-
-
-def _tensors_in(output: object) -> Iterator[Tensor]:
-    for leaf in tree_leaves(output):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif dataclasses.is_dataclass(leaf):
-            yield from _tensors_in([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
 
 
 def _has_reentrant_checkpoint(tensors: Sequence[Tensor]) -> bool:

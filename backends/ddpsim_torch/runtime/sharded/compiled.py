@@ -5,9 +5,13 @@ each weight's class before it runs a graph, and would compile again for a guarde
 that moment, from the model's entry to the graph's first piece, and then go back on.
 
 Nothing else may read a weight in between. They come off only if the last forward went straight into one graph that
-covered all of it. Should this one not, its first operator or compilation waits for everything. Signals wait too.
+covered all of it, and if no thread is alive that runs the script's own code. Should this forward not go straight, its
+first operator or compilation waits for everything. Signals wait too.
 """
 
+import sys
+import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -15,16 +19,18 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from ddpsim_torch.base.dynamo_internals import is_innermost_mode, runs_last_before_forward
+from ddpsim.errors import warn
+from ddpsim_torch.base.dynamo_internals import inductor_threads, is_innermost_mode, runs_last_before_forward
 from ddpsim_torch.base.module_hooks import EagerOnlyHook, OwnHook, is_scripted
 from ddpsim_torch.base.signals import signals_deferred
 from ddpsim_torch.base.torch_internals import WatchingMode
 from ddpsim_torch.runtime.graph_cuts import GraphWatcher, watching
 
+_READ_NO_WEIGHTS = ("ddpsim_torch.", "torch.", "multiprocessing.queues.", "tqdm.", "tensorboard.", "wandb.")
+"""Packages whose threads load data, compile or log."""
+
 
 class _Weights(Protocol):
-    has_other_readers: bool
-
     def wait(self, parameters: Iterable[Any] | None = None) -> None: ...
 
     def unguarded(self) -> AbstractContextManager[None]: ...
@@ -50,7 +56,7 @@ class CompiledForward(GraphWatcher):
         self._moment, self._graph = ExitStack(), ExitStack()
         self._mode: _BeforeOperators | None = None
         self._pieces = 0
-        self._has_strayed = self._went_straight = False
+        self._has_strayed = self._went_straight = self._has_warned = False
 
     def begin_wrapper(self, *, is_compiled: bool) -> None:
         """If the wrapper is compiled, so is all of the model, although no module says so."""
@@ -81,12 +87,12 @@ class CompiledForward(GraphWatcher):
         self.leave()  # Ctrl-C skips the hook that does
         overlaps, self._went_straight = self._went_straight, False
         weights = self._weights()
-        if weights is None or not is_last or weights.has_other_readers or self._mode is not None:
+        if weights is None or not is_last or self._mode is not None:
             self._wait()
             return
         self._has_strayed, self._pieces = False, 0
         self._graph.enter_context(watching(self))
-        if overlaps:
+        if overlaps and self._is_alone():
             self._moment.enter_context(signals_deferred())
             self._moment.enter_context(weights.unguarded())
         else:
@@ -123,6 +129,15 @@ class CompiledForward(GraphWatcher):
         self._graph.close()
         self._stray()
 
+    def _is_alone(self) -> bool:
+        if (thread := _possible_reader()) and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"the thread {thread!r} could read the weights, so while it lives the compiled model waits for all of "
+                "them before its forward, which is slower than planned; compile each layer on its own instead"
+            )
+        return thread is None
+
     def _stray(self) -> None:
         if not self._has_strayed:
             self._has_strayed = True
@@ -132,3 +147,15 @@ class CompiledForward(GraphWatcher):
     def _wait(self, inputs: Sequence[Any] | None = None) -> None:
         if weights := self._weights():
             weights.wait(inputs)
+
+
+def _possible_reader() -> str | None:
+    """The name of another thread that may come to read a weight. A thread is known by the first function it ran."""
+    frames, compilers = sys._current_frames(), inductor_threads()
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and thread not in compilers and thread.ident in frames:
+            modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(frames[thread.ident])]
+            first = next((name for name in reversed(modules) if name != "threading"), None)
+            if not f"{first}.".startswith(_READ_NO_WEIGHTS):
+                return thread.name
+    return None

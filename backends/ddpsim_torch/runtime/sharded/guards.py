@@ -9,7 +9,6 @@ a tied head, a moving average, `state_dict()`. So each parameter guards itself, 
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -153,12 +152,10 @@ class Gather:
 
     def __init__(self, finish: Callable[[], None], device: torch.device) -> None:
         self._finish: Callable[[], None] | None = finish
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self.gpu_index = device.index if device.type == "cuda" else -1
         self._guarded: list[tuple[Any, Any]] = []
         self._to_unguard = iter(self._guarded)
-        self._thread = threading.get_ident()
-        self.has_spent_stand_ins = self.has_other_readers = False
+        self.has_spent_stand_ins = False
 
     @property
     def is_guarding(self) -> bool:
@@ -174,11 +171,7 @@ class Gather:
     def finish(self) -> None:
         """Waits for the values. If the gather has failed this raises, now and at every later use of the weights."""
         if finish := self._finish:
-            self.has_other_readers |= threading.get_ident() != self._thread
             finish()
-            if self._stream is not None and self._stream != torch.cuda.current_stream(self._stream.device):
-                with torch.cuda.stream(self._stream):  # nobody waits again, and training reads on this stream
-                    finish()
             self._finish = None
 
     def unguard(self) -> None:

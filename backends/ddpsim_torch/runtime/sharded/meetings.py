@@ -15,7 +15,7 @@ from ddpsim_torch.comm.peers import Peers, linger_on
 from ddpsim_torch.runtime.replicas import wait
 
 _STEPS, _HOLDS, _IS_SLOW = range(3)
-_FINDINGS = 6
+_FINDINGS = 5
 _OUT_OF_STEP = "one rank called optimizer.step() while another went on to its next backward"
 
 

@@ -6,7 +6,8 @@ its raw pointer gets an error, and never an old value.
 
 import hashlib
 import sys
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,8 +23,8 @@ from ddpsim_torch.base.sharding_internals import (
 )
 from ddpsim_torch.base.torch_internals import PLAIN_TORCH_FUNCTION, changes_or_views_an_input, tree_map_only
 
-_CHECKSUM_ELEMENTS = 2**22
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_CHECKSUM_COLUMNS = 251
+"""A prime, so that rows of a weight which change places also change columns."""
 
 
 class Proxy(Tensor):
@@ -154,13 +155,20 @@ class ShardedTensor(Proxy):
         return self.source.read().__reduce_ex__(protocol)
 
 
-def checksum(tensor: Tensor) -> Tensor:
-    """Two integers that follow from the values' bits, on the tensor's device."""
-    values = tensor.detach().resolve_conj().reshape(-1).contiguous()
-    sums = torch.zeros(2, dtype=torch.int64, device=values.device)
-    for bits in values.view(_INTEGERS[min(values.itemsize, 4)]).split(_CHECKSUM_ELEMENTS):
-        sums += torch.stack([bits.sum(), bits[::7].sum()])  # the second tells values that have changed places
-    return sums
+class Checksum:
+    """Of the bits of some dense vectors on one device. It reads each once, and allocates next to nothing."""
+
+    def __init__(self, vectors: Iterable[Tensor]) -> None:
+        self._tables, self._rests = list[Tensor](), list[Tensor]()
+        for vector in vectors:
+            data = vector.view(torch.uint8)
+            in_rows = len(data) - len(data) % (8 * _CHECKSUM_COLUMNS)
+            self._tables.append(data[:in_rows].view(torch.int64).view(-1, _CHECKSUM_COLUMNS))
+            self._rests.append(data[in_rows:])
+
+    def now(self) -> int:
+        sums = [table.sum(0).view(torch.uint8) for table in self._tables]
+        return zlib.crc32(torch.cat([*sums, *self._rests]).cpu().numpy().data)
 
 
 def described(value: object) -> object:
@@ -168,7 +176,10 @@ def described(value: object) -> object:
     if isinstance(value, Tensor):
         whole = value.source.read() if isinstance(value, ShardedTensor) else value
         whole = whole.to_dense() if whole.is_sparse else whole
-        return whole.shape, checksum(whole).tolist()
+        vector = whole.detach().resolve_conj().reshape(-1)
+        if vector.stride() != (1,) or vector.storage_offset() * vector.itemsize % 8:
+            vector = vector.clone(memory_format=torch.contiguous_format)
+        return whole.shape, Checksum([vector]).now() if len(vector) else 0
     if isinstance(value, list | tuple):
         return [described(each) for each in value]
     if isinstance(value, dict):

@@ -13,21 +13,22 @@ start it, and in what happens when a loop cannot be sharded.
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from signal import Signals
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.errors import InputError, RunError
 from ddpsim.strategies.sharded import ShardedSettings
 from ddpsim_torch.base.devices import Stamp, clock_for, on_device_of
 from ddpsim_torch.base.live_ddp import sharded_parameters
-from ddpsim_torch.base.module_hooks import eager
-from ddpsim_torch.base.sharding_internals import ReducerStandIn, rebuild_reducer, sum_of_versions
+from ddpsim_torch.base.module_hooks import UncopiedHook, eager
+from ddpsim_torch.base.sharding_internals import ReducerStandIn, rebuild_reducer
 from ddpsim_torch.base.signals import signals_deferred
 from ddpsim_torch.base.training_state import is_elementwise, is_shardable, optimized_tensors
 from ddpsim_torch.comm.communicator import Communicator
@@ -40,14 +41,12 @@ from ddpsim_torch.runtime.sharded.masters import Masters
 from ddpsim_torch.runtime.sharded.meetings import Meetings
 from ddpsim_torch.runtime.sharded.optimizer import ShardedOptimizer, redirected
 from ddpsim_torch.runtime.sharded.ownership import ShardedBucket, real_vector, sharded_buckets
-from ddpsim_torch.runtime.sharded.proxies import described, digest, intercept_assignments
+from ddpsim_torch.runtime.sharded.proxies import Checksum, digest, intercept_assignments
 from ddpsim_torch.runtime.sharded.reduction import Reduction
 from ddpsim_torch.runtime.sharded.state import OptimizerState
 from ddpsim_torch.runtime.sharded.weights import Weights
 
 Group = Mapping[str, nn.Parameter]
-_SAMPLES = 8
-"""Of each weight, so many elements are compared in every step, which finds writes through `data`."""
 
 live_steps: "weakref.WeakSet[ShardedStep]" = weakref.WeakSet()
 
@@ -84,8 +83,8 @@ class ShardedStep:
         buckets, frozen = self._build_buckets(groups)
         self.buckets = buckets
         self._gathered = [bucket for bucket in reversed(buckets) if bucket.parameters[0] in self._sharded]
-        self._weights_in_order = [each for bucket in self._gathered for each in bucket.parameters]
-        self._samples = [_sample_places(bucket) for bucket in self._gathered]
+        # Nothing short of reading them all finds a write through `data`, NumPy or a kernel.
+        self._checksum = Checksum(bucket.weights for bucket in self._gathered)
         self._gatherer.hold([bucket.weights for bucket in buckets])  # the model may be dropped during a gather
 
         self._meetings = Meetings(peers, may_fall_back=on_fall_back is not None, give_up=self._give_up)
@@ -105,7 +104,6 @@ class ShardedStep:
             self._optimizer_hooks.enter_context(optimizer.register_step_pre_hook(eager(self._before_step)))
             self.state.shelf.publish()
         self.masters.shelf.publish()
-        self._versions = sum_of_versions(self._weights_in_order)
 
         ReducerStandIn(ddp, eager(self.reduction.arm), self._for_stock_reducer)
         self._hooks.enter_context(ddp.register_forward_pre_hook(_WrapperHook(self._before_forward)))
@@ -175,7 +173,6 @@ class ShardedStep:
                 torch.autograd.graph.increment_version([self.reduction.parameters[index] for index in updated])
                 used.update(updated)
                 exposed += [gather for bucket in part if (gather := self._gather(bucket))]
-            self._versions += len(used)
             for shelf in (self.state.shelf, self.masters.shelf, self.reduction.shelf):
                 shelf.publish()
             self.state.list_new_state(used, self.communicator.group, anew=self._updater.has_other_switches())
@@ -188,10 +185,8 @@ class ShardedStep:
         fault = self._own_fault()
         # A whole gradient is rounded to param_dtype, and must not replace its shards for having been read.
         gradients, state = self._findings(thorough=self._param_dtype is not None)
-        samples = [bucket.weights[places] for bucket, places in zip(self._gathered, self._samples, strict=True)]
-        weights = digest(torch.cat([each.view(torch.uint8) for each in samples]).cpu().numpy().tobytes())
-        before, self._versions = self._versions, sum_of_versions(self._weights_in_order)
-        findings = [gradients, state, weights, digest(self._updater.settings()), before != self._versions, bool(fault)]
+        weights = self._checksum.now() if self.communicator.size > 1 else 0
+        findings = [gradients, state, weights, digest(self._updater.settings()), bool(fault)]
         try:
             met = self._meetings.before_step(findings, handled)
         except RunError:
@@ -200,15 +195,14 @@ class ShardedStep:
             return self._give_up("another rank has ended, and this one goes on")
         if met is None:
             return None
-        (*largest, were_written, is_faulty), (*smallest, _, _) = met
+        (*largest, is_faulty), (*smallest, _) = met
         if is_faulty:
             return self._give_up(fault or "another rank has changed its model in a way that cannot be sharded")
         if largest[3] != smallest[3]:
             return self._give_up("the optimizer's settings, such as its learning rate, differ between the ranks")
-        if largest != smallest or were_written:
-            wholes = described(self._weights_in_order) if were_written else weights
-            gradients, state = self._findings(thorough=largest != smallest or self._param_dtype is not None)
-            if reason := self._difference(*self._meetings.meet([gradients, state, digest(wholes)])):
+        if largest != smallest:
+            gradients, state = self._findings(thorough=True)
+            if reason := self._difference(*self._meetings.meet([gradients, state, weights])):
                 return self._give_up(reason)
         self.state.take_changes(was_changed=state != digest([]))
         return self.masters.take_changes()
@@ -241,7 +235,8 @@ class ShardedStep:
         """Sends this rank's updated shard to the others. Returns the gather if it must be waited for right away."""
         observed = self.reduction.observed
         stamps = bucket.stamps(observed.gathers) if observed else {}
-        finish = partial(wait, self._gatherer.all_gather(real_vector(bucket.weights), bucket.real_sizes, **stamps))
+        future = self._gatherer.all_gather(real_vector(bucket.weights), bucket.real_sizes, **stamps)
+        finish = partial(_wait_on_host, future, self._gatherer.event())
         if observed:
             finish = partial(_stamped, finish, clock_for(bucket.weights.device).now, observed.waits)
         return self.weights.expect(bucket, finish)
@@ -304,7 +299,7 @@ class ShardedStep:
         del sharded_parameters[self]
 
 
-class _WrapperHook:
+class _WrapperHook(UncopiedHook):
     """Calls a method outside any compiled graph, and tells it whether the wrapper is being compiled."""
 
     def __init__(self, method: Callable[..., None]) -> None:
@@ -313,15 +308,12 @@ class _WrapperHook:
     def __call__(self, ddp: nn.Module, inputs: object, *output: object) -> None:
         self._method(*output or [torch.compiler.is_compiling()])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Copies get a function that does nothing, from the standard library so that they load without ddpsim."""
-        return getattr, (nullcontext(), "__exit__")
 
-
-def _sample_places(bucket: ShardedBucket) -> Tensor:
-    spans = zip(bucket.offsets, (each.numel() for each in bucket.parameters), strict=True)
-    places = [start + length * sample // _SAMPLES for start, length in spans if length for sample in range(_SAMPLES)]
-    return torch.tensor(places, dtype=torch.int64, device=bucket.weights.device)
+def _wait_on_host(future: Future[Tensor], event: Any) -> None:
+    """The guards come off afterwards, so having one stream wait would leave readers on other streams unordered."""
+    wait(future)
+    if event is not None:
+        event.synchronize()
 
 
 def _stamped(finish: Callable[[], None], now: Callable[[], Stamp], waits: list[tuple[Stamp, Stamp]]) -> None:

@@ -41,8 +41,6 @@ class Weights:
         self._hooks, self._entry_hooks = ExitStack(), ExitStack()
         self._knows_entries = False
         self._steps_with_a_late_compile = 0
-        self.has_other_readers = False
-        """Whether another thread than the training one has ever waited for a weight."""
         self.compiled = CompiledForward(model, self, self._hooks)
         if not is_scripted(model):
             self._hooks.enter_context(internals.after_state_dict(model, OwnHook(model, self._note_aliases)))
@@ -56,7 +54,6 @@ class Weights:
         """Guards the bucket until `finish` has been called. Returns the gather if it must be waited for right away."""
         if bucket in self._gathers and self._gathers[bucket].has_spent_stand_ins:
             self._stand_ins.pop(bucket, None)
-        self.has_other_readers |= bucket in self._gathers and self._gathers[bucket].has_other_readers
         gather = self._gathers[bucket] = Gather(finish, bucket.weights.device)
         aliases = self._live_aliases(bucket)
         if not self.overlaps or self._is_exposed(bucket, aliases):
