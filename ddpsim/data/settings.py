@@ -100,6 +100,10 @@ class Settings:
         asked = self.taken({key: value for key, value in asked.items() if value is not None})
         return self.with_defaults(asked) if asked else self
 
+    def as_by_default(self: _Same) -> _Same:
+        """These settings with PyTorch's defaults for all that `ddpsim run` can change in a job that has them."""
+        return self
+
     def check_runs(self, workload: Workload) -> None:
         """Refuses a workload whose passes were timed with other weights than these settings give it."""
         if workload.param_dtype and workload.param_dtype != self.for_workload(workload).keywords.get("param_dtype"):

@@ -1,7 +1,7 @@
 """What happened when a plan ran on real ranks, and the verdict that follows from it.
 
 A validation answers two questions, and keeps them apart. Did the plan compute the right thing (`checks`)? And was it
-faster than DDP's default (`outcome`)? The second is answered from the measured steps alone: a prediction never makes
+faster than the default (`outcome`)? The second is answered from the measured steps alone: a prediction never makes
 a plan "confirmed", and a wrong prediction fails only under `max_error`.
 
 Layouts take turns in rounds, so that a machine which slows down slows all of them. A speed-up is the median of the
@@ -77,7 +77,7 @@ class Trial:
     measured_s: float
     interval_s: Interval
     speedup: float
-    """Over DDP's default: the median of the ratios within each round."""
+    """Over the default: the median of the ratios within each round."""
     speedup_interval: Interval
     plan_speedup: Speedup | None = None
     """The plan's over this layout."""
@@ -127,11 +127,13 @@ class Validation(Displayed):
     `stock default` beside a default that has the plan's comm hook."""
     rival: str = DEFAULT
     """The trial that the plan must beat: the job's own bucket sizes, if it has any."""
+    stock: str = "DDP"
+    """What `default` is the default of, and what the checks hold the plan to: "FSDP2" where DDP is out of reach."""
     gradients_match: bool | None
-    """The plan's gradients equal stock DDP's, up to the order of summation. None when that was not checked."""
+    """The plan's gradients equal the `stock` ones, up to the order of summation. None when that was not checked."""
     layout_matches: bool | None
     weights_match: bool | None = None
-    """Where no rank holds whole gradients, the weights after an update are compared with stock DDP's instead."""
+    """Where no rank holds whole gradients, the weights after an update are compared instead."""
     digests: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """In deterministic mode, each rank's digest of the results under the `plan` and the `default` layout."""
     not_checked: dict[str, str] = field(default_factory=dict)
@@ -184,9 +186,10 @@ class Validation(Displayed):
         bits = "the same on every rank and in every layout"
         if self.world_size < 3:
             bits += ", which proves little: on fewer than three ranks every order gives the same sum"
-        checks = [self._check(GRADIENTS, self.gradients_match, "equal to stock DDP's", "DIFFERENT from stock DDP's")]
+        stock = f"stock {self.stock}'s"
+        checks = [self._check(GRADIENTS, self.gradients_match, f"equal to {stock}", f"DIFFERENT from {stock}")]
         if self.weights_match is not None or WEIGHTS in self.not_checked:
-            after = "stock DDP's after an update"
+            after = f"{stock} after an update"
             checks.append(self._check(WEIGHTS, self.weights_match, f"equal to {after}", f"DIFFERENT from {after}"))
         checks.append(self._check(BUCKETS, self.layout_matches, "as planned", "NOT as planned"))
         return (*checks, self._check(BITS, same_bits, bits, "NOT the same everywhere"))
@@ -199,9 +202,10 @@ class Validation(Displayed):
         if shortest.speedup == fastest.speedup or shortest.measured_s == fastest.measured_s:
             return None
         return (
-            f"The shortest step is that of {_called(shortest)} but the largest speed-up that of {_called(fastest)}, "
-            "because a step time is a median over all rounds, while a speed-up compares steps within each round. The "
-            "two differ when the machine's speed changes during the run, and the speed-up is then the one to trust."
+            f"The shortest step is that of {self._called(shortest)} but the largest speed-up that of "
+            f"{self._called(fastest)}, because a step time is a median over all rounds, while a speed-up compares "
+            "steps within each round. The two differ when the machine's speed changes during the run, and the speed-up "
+            "is then the one to trust."
         )
 
     def check_made_for(self, plan: Plan) -> None:
@@ -247,12 +251,12 @@ class Validation(Displayed):
             meaning = f"but it takes {DEFAULT_ROUNDS} rounds to tell a difference from noise"
         else:
             meaning = f"which {self.rounds} rounds could not tell apart ({interval})"
-        text = f"{self.outcome.capitalize()}: the {measured} and {_called(rival)} {format_seconds(rival.measured_s)}, "
-        text += f"{meaning}."
+        text = f"{self.outcome.capitalize()}: the {measured} and {self._called(rival)} "
+        text += f"{format_seconds(rival.measured_s)}, {meaning}."
         for other in self.trials:  # a hook's own cost, or a rival's greater gain, must not hide behind the verdict
             wins = self._outcome_against(other) == "slower"
             if other.name not in (PLAN, rival.name) and (wins or other.name != BEST_CAP):
-                name = _called(other)
+                name = self._called(other)
                 text += f" {name[0].upper()}{name[1:]} measured {format_seconds(other.measured_s)}"
                 text += ", which is faster than the plan." if wins else "."
         return text
@@ -271,8 +275,7 @@ class Validation(Displayed):
         text = f"The prediction for the plan was {format_seconds(plan.predicted_s)}, an error of {plan.error:+.1%}"
         if abs(worst.error) == abs(plan.error):
             return f"{text}, the worst of any layout."
-        return f"{text}. The worst layout's error was {worst.error:+.1%}, for {_called(worst)}."
+        return f"{text}. The worst layout's error was {worst.error:+.1%}, for {self._called(worst)}."
 
-
-def _called(trial: Trial) -> str:
-    return {DEFAULT: "DDP's default", YOUR_SETTING: YOUR_SETTING}.get(trial.name, f"the {trial.name}")
+    def _called(self, trial: Trial) -> str:
+        return {DEFAULT: f"{self.stock}'s default", YOUR_SETTING: YOUR_SETTING}.get(trial.name, f"the {trial.name}")

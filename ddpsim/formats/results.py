@@ -84,7 +84,7 @@ def advice_document(advice: Advice) -> dict[str, Any]:
 
 def validation_document(validation: Validation) -> dict[str, Any]:
     trial_fields = ("name", "predicted_s", "measured_s", "interval_s", "error", "speedup", "speedup_interval")
-    fields = ("outcome", "passed", "failures", "world_size", "backend", "link", "rounds", "rival", "noise")
+    fields = ("outcome", "passed", "failures", "world_size", "backend", "link", "rounds", "rival", "stock", "noise")
     checks = ("gradients_match", "weights_match", "layout_matches", "digests", "not_checked")
     return {name: getattr(validation, name) for name in (*fields, *checks, "notes")} | {
         "worst_error": validation.worst_trial.error,

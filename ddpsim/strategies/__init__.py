@@ -20,6 +20,8 @@ from ddpsim.strategies.sharded import Sharded
 
 STRATEGIES: dict[str, type[AnyStrategy]] = {each.settings_type.strategy: each for each in (Ddp, Sharded, Fsdp)}
 """By name, with the baseline first."""
+LEANEST = Fsdp.settings_type.strategy
+"""The stock strategy that holds least. Where DDP does not fit, plans are validated against it."""
 
 
 def settings_type_of(strategy: str | None) -> type[Settings]:

@@ -1,7 +1,7 @@
 """FSDP2's keywords, and the stock PyTorch code that applies them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ddpsim.data.checks import MAX_RANKS, check_count
@@ -75,6 +75,11 @@ class FsdpSettings(Settings):
         pairs = zip(own.units, own.reshards, strict=True)
         keywords["units"] = [FsdpUnit(modules=modules, reshard_after_forward=each) for modules, each in pairs]
         return Settings.for_workload(self.with_defaults(keywords), workload)
+
+    def as_by_default(self) -> "FsdpSettings":
+        units = self.units and tuple(FsdpUnit(modules=unit.modules) for unit in self.units)
+        usual = replace(self, units=units, reshard_after_forward=None, reshard_root=False)
+        return replace(usual, forward_prefetch=0, backward_prefetch=1)
 
     def code(self, workload: Workload, buckets: Sequence[Sequence[str]], world_size: int) -> str:
         """Stock PyTorch, which has no deterministic mode."""

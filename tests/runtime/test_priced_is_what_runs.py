@@ -1,12 +1,10 @@
 """Each strategy's schedule against its runtime on real ranks: the same collectives and bytes, and the same memory."""
 
-import ctypes
 import gc
 import re
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,6 +20,7 @@ from ddpsim_torch.comm.operations import AllGather, AllToAll, BackendSum
 from ddpsim_torch.launch.launcher import run_on_ranks
 from generated import textbook
 from on_ranks import on_ranks
+from process_memory import held_bytes, return_freed_memory
 from stream_order import checked_streams
 
 RANKS, WIDTH, LAYERS = 2, 768, 12
@@ -44,7 +43,6 @@ CASES = {
 }
 SMALL_BYTES = 2**16
 """Below this a collective is bookkeeping, such as a map of the used parameters."""
-M_MMAP_THRESHOLD = -3
 
 
 class Spy(TorchDispatchMode):
@@ -73,13 +71,6 @@ def spying_on_own(sent, method, key):
         return real(self, noted(flat) if isinstance(flat, torch.Tensor) else lambda: noted(flat()), *args, **keywords)
 
     return mock.patch.object(Communicator, method, call)
-
-
-def held_bytes():
-    """Now, and at most since the last call."""
-    status = Path("/proc/self/status").read_text()
-    Path("/proc/self/clear_refs").write_text("5")
-    return [1024 * int(re.search(rf"{field}:\s+(\d+)", status)[1]) for field in ("VmRSS", "VmHWM")]
 
 
 class Block(nn.Module):
@@ -124,7 +115,7 @@ def run(strategy, microbatches, keywords, width=WIDTH):
 
 
 def run_all():
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**14)  # freed tensors go straight back to the system
+    return_freed_memory()
     for name in ("ddp, deterministic", "sharded, 16-bit weights", "fsdp, 16-bit weights"):
         run(*CASES[name], width=64)  # loads the code
     return {name: run(*case) for name, case in CASES.items()}

@@ -71,14 +71,18 @@ _RECIPES = {
 }
 
 
-def bundled_job(name: str, device: torch.device | None = None) -> Job:
-    """One of `BUNDLED_JOBS`, by default on this rank's device. The meta device stands for a GPU."""
+def bundled_job(name: str, device: torch.device | None = None, *, on_meta: bool = False) -> Job:
+    """One of `BUNDLED_JOBS`, by default on this rank's device. The meta device stands for a GPU.
+
+    `on_meta` leaves only the model there, and the batch on the device.
+    """
     recipe, device = _RECIPES[name], device or current_device()
     gpus = [device] if device.type == "cuda" else []
     seed = torch.cuda.manual_seed if gpus else torch.default_generator.manual_seed
     with torch.random.fork_rng(gpus), device:
         seed(0)
-        model = recipe.model()
+        with torch.device("meta") if on_meta else device:
+            model = recipe.model()
         seed(1 + (dist.get_rank() if dist.is_initialized() else 0))
         batch = recipe.batch()
     autocast = recipe.autocast_on_gpu and device.type != "cpu"

@@ -21,16 +21,17 @@ from ddpsim_torch.launch.faults import Failure, users_line
 _FORMS = "give file.py:function, module:function, a workload file, or one of " + ", ".join(BUNDLED_JOBS)
 
 
-def load_job(job: object) -> Job:
+def load_job(job: object, *, on_meta: bool = False) -> Job:
     """Builds a job on this rank, whose process group and CUDA device must already be set.
 
     It takes `file.py:function`, `module:function`, a bundled name, a Workload or its file, which is replayed,
-    a Job, a `(model, step)` pair, or a function that returns one of the last two.
+    a Job, a `(model, step)` pair, or a function that returns one of the last two. With `on_meta`, the weights of a
+    bundled or replayed model take no memory.
     """
     if isinstance(job, str | os.PathLike):
-        return _load_named(os.fspath(job))
+        return _load_named(os.fspath(job), on_meta)
     if isinstance(job, Workload):
-        return replay_job(job)
+        return replay_job(job, on_meta=on_meta)
     if callable(job) and not hasattr(job, "forward"):
         return _built_by(job, job_name(job))
     return _as_job(job, "job is")
@@ -49,11 +50,11 @@ def job_name(job: object) -> str:
     return getattr(job, "__name__", type(job).__name__)
 
 
-def _load_named(name: str) -> Job:
+def _load_named(name: str, on_meta: bool) -> Job:
     if name in BUNDLED_JOBS:
-        return bundled_job(name)
+        return bundled_job(name, on_meta=on_meta)
     if os.path.isfile(name) and not name.endswith(".py"):
-        return load_job(Workload.load(name))
+        return replay_job(Workload.load(name), on_meta=on_meta)
     where, colon, attribute = name.rpartition(":")
     if name.endswith(".py"):
         raise InputError(f"{name}: names no function; write {name}:function")

@@ -4,6 +4,7 @@ Where the model would compute, the replay waits. It reads each weight when forwa
 gradient to autograd when it was ready, so any runtime sees what it would see in training.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -94,7 +95,7 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, parameter: Tensor | None, seconds: float, model: "ReplayModel") -> Tensor:
         ctx.parameter, ctx.seconds, ctx.model = parameter, seconds, model
-        return x.view_as(x)
+        return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad_x: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
@@ -110,7 +111,7 @@ class ReplayModel(nn.Module):
     ddpsim_reads_weights_in_python = True
     """So the sharded step need not wait for all of them before forward begins."""
 
-    def __init__(self, workload: Workload, device: torch.device) -> None:
+    def __init__(self, workload: Workload, device: torch.device, *, on_meta: bool = False) -> None:
         super().__init__()
         self.workload = workload = as_replayed(workload)
         self.pacer, self.device = pacer_for(device), device
@@ -121,7 +122,8 @@ class ReplayModel(nn.Module):
             count, rest = divmod(g.size_bytes, DTYPE_BYTES[g.dtype])
             if rest:
                 raise InputError(f"gradient {g.name!r}: {g.size_bytes} bytes are no whole number of {g.dtype}; fix it")
-            values = torch.empty(count, dtype=getattr(torch, g.dtype), device=device).normal_(generator=generator)
+            values = torch.empty(count, dtype=getattr(torch, g.dtype), device="meta" if on_meta else device)
+            values = values if on_meta else values.normal_(generator=generator)
             own_parameters(self)[g.name] = nn.Parameter(values)  # register_parameter refuses dots
         for size_bytes, dtype in zip(workload.buffer_sizes_bytes, _BUFFER_DTYPES, strict=False):
             buffer = torch.zeros(size_bytes // dtype.itemsize, dtype=dtype, device=device)
@@ -163,12 +165,12 @@ class ReplayModel(nn.Module):
 
     def nested(self) -> nn.Module:
         """A copy whose parameters lie in submodules, as their names say, for FSDP to make its units of."""
-        root = _Submodule(self)
+        root, device = _Submodule(self), device_of(self)
         for name, parameter in self.named_parameters():
             root.add(name, nn.Parameter(parameter.detach().clone()))
         for frozen in self.workload.frozen:
             count, dtype = frozen.size_bytes // DTYPE_BYTES.get(frozen.dtype, 1), getattr(torch, frozen.dtype)
-            values = torch.zeros(count, dtype=dtype if frozen.dtype in DTYPE_BYTES else torch.uint8, device=self.device)
+            values = torch.zeros(count, dtype=dtype if frozen.dtype in DTYPE_BYTES else torch.uint8, device=device)
             root.add(frozen.name, nn.Parameter(values, requires_grad=False))
         # Forward takes the layers in the reverse of backward's order, and each lasts until the next weight is needed.
         (_, last_s), *stretches = reversed(self._backward_stretches)
@@ -226,7 +228,7 @@ class PacedOptimizer(torch.optim.Optimizer):
     def __init__(self, model: nn.Module, seconds: float, *, elementwise: bool = True) -> None:
         super().__init__((parameter for parameter in model.parameters() if parameter.requires_grad), {})
         self.ddpsim_elementwise = elementwise
-        self._pacer = pacer_for(device_of(model)) if seconds else HostPacer()
+        self._pacer = pacer_for(getattr(model, "device", None) or device_of(model)) if seconds else HostPacer()
         self._seconds_per_byte = seconds / max(self._shown_bytes(), 1)
 
     def step(self, closure: Any = None) -> Any:
@@ -248,12 +250,13 @@ def as_replayed(workload: Workload) -> Workload:
     return one_clock.scaled(compute_speed=one_clock.compute_s / workload.compute_s)  # with the waits for the host
 
 
-def replay_job(workload: Workload) -> Job:
+def replay_job(workload: Workload, *, on_meta: bool = False) -> Job:
+    """With `on_meta` its weights take no memory, and only a twin of it can run."""
     device = current_device()
-    needed_bytes = 3 * workload.size_bytes  # weights, gradients and buckets
+    needed_bytes = 0 if on_meta else 3 * workload.size_bytes  # weights, gradients and buckets
     way_out = "replay it on the cluster that it is meant for"
     check_memory(device, needed_bytes, f"replaying {workload.name!r} on each rank", way_out)
-    model = ReplayModel(workload, device)
+    model = ReplayModel(workload, device, on_meta=on_meta)
     elementwise = workload.optimizer is None or workload.optimizer.elementwise
     optimizer = PacedOptimizer(model, model.workload.optimizer_s, elementwise=elementwise)
     return Job(
@@ -266,16 +269,16 @@ def replay_job(workload: Workload) -> Job:
     )
 
 
+def memory_bytes_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
 def check_memory(device: torch.device, needed_bytes: int, what: str, way_out: str) -> None:
     """Refuses work that needs more than all of the device's memory, before the system kills a rank over it."""
-    if device.type == "cuda":
-        place, total_bytes = "GPU", torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        place, total_bytes = "host", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
-    if needed_bytes > total_bytes:
+    if needed_bytes > (total_bytes := memory_bytes_of(device)):
         raise InputError(
-            f"{what} takes at least {format_bytes(needed_bytes)}, and this {place} has {format_bytes(total_bytes)}; "
-            f"{way_out}"
+            f"{what} takes at least {format_bytes(needed_bytes)}, and this {'GPU' if device.type == 'cuda' else 'host'}"
+            f" has {format_bytes(int(total_bytes))}; {way_out}"
         )

@@ -78,6 +78,8 @@ class Runtime(ABC, Generic[OwnSettings]):
 
     shards_optimizer: ClassVar[bool] = False
     """Whether `start` changes the optimizer. `validate` then gives it a copy, or one that does nothing."""
+    shards_weights: ClassVar[bool] = False
+    """Whether `start` takes a model on the meta device, for `to_empty` and `set_weight` to fill afterwards."""
     is_reversible: ClassVar[bool] = True
     """Whether `release` leaves a plain model. If not, `validate` gives it a copy."""
     starts_with_update: ClassVar[bool] = False
@@ -198,6 +200,10 @@ class Runtime(ABC, Generic[OwnSettings]):
     def whole_weight(self, name: str) -> Tensor:
         """As the optimizer has it, whatever dtype the model computes in."""
         return self.parameters[name].detach()
+
+    def set_weight(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        """Keeps this rank's part of a value that all ranks give. It is called under `no_grad`."""
+        parameter.copy_(whole)
 
     def observed(self) -> AbstractContextManager[ObservedStep]:
         """Lists the collectives that start inside, whose stamps are complete on exit. It may list none."""

@@ -5,7 +5,7 @@ random numbers from a seed. That lets a job be checked although it never compute
 has to be kept for the comparison: each rank draws its contribution to a tensor again, a plain all-reduce gives the mean
 that stock DDP computes, and the runtime's result must equal it up to rounding.
 
-A strategy that shards the optimizer is also held to the weights that stock DDP has after the same update. Those are
+A strategy that shards the optimizer is also held to the weights that the stock one has after the same update. Those are
 too large to keep on every rank, so each rank keeps some of the tensors on its host, and judges those for all.
 """
 
@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,8 +23,9 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from ddpsim.data.plan import DEFAULT, PLAN
-from ddpsim.data.settings import Settings
+from ddpsim.data.settings import MODE_KEYWORDS, Settings
 from ddpsim.data.validation import BITS, GRADIENTS, WEIGHTS
+from ddpsim.planner.verdicts import title_of
 from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.groups import from_all_ranks
 from ddpsim_torch.base.parameters import ddp_parameters
@@ -32,7 +34,8 @@ from ddpsim_torch.base.training_state import preserved_rng
 from ddpsim_torch.jobs.replay import PacedOptimizer
 from ddpsim_torch.runtime.base import AnyRuntime
 from ddpsim_torch.runtime.registry import runtime_class
-from ddpsim_torch.validation.trainer import Trainer, copy_of
+from ddpsim_torch.validation.trainer import Trainer
+from ddpsim_torch.validation.twins import copy_of
 
 _ROUNDING_KEYWORDS = ("compression", "param_dtype", "reduce_dtype")
 _COMPRESSED = {"fp16": "float16", "bf16": "bfloat16"}
@@ -60,14 +63,16 @@ class _Reduced(NamedTuple):
     """How often each parameter got a gradient on this rank."""
 
 
-def check_results(trainer: Trainer, planned: Settings, default: DdpSettings, *, digests: bool) -> Findings:
-    """With `digests`, deterministic mode must also give the same bits under the plan as in DDP's default buckets."""
+def check_results(trainer: Trainer, planned: Settings, default: Settings, *, digests: bool) -> Findings:
+    """With `digests`, deterministic mode must also give the same bits under the plan as under the default."""
     exact = {PLAN: _deterministic(planned), DEFAULT: _deterministic(default)} if digests else {}
     runs = [planned, *(settings for settings in exact.values() if settings != planned)]
     # Where each microbatch is reduced on its own, the sum of two has other bits than under DDP.
-    microbatches = min(trainer.job.accumulation_steps, 2) if runtime_class(planned).runs_microbatches else 1
+    sums_first = all(runtime_class(each).runs_microbatches for each in (planned, default))
+    microbatches = min(trainer.job.accumulation_steps, 2) if sums_first else 1
     checker = _Checker(trainer, passes=len(runs), microbatches=microbatches)
-    findings, results, stock = Findings(), [], DdpSettings.parse(default.ddp_kwargs)
+    findings, results, title = Findings(), [], title_of(default.strategy)
+    stock = default.parse({key: value for key, value in default.keywords.items() if key not in MODE_KEYWORDS})
     if not isinstance(planned, DdpSettings):
         results.append(checker.compare_updates(planned, stock, findings))
     for settings in runs[len(results) :]:
@@ -77,9 +82,9 @@ def check_results(trainer: Trainer, planned: Settings, default: DdpSettings, *, 
         with checker.reduced(stock) as (runtime, arrivals):
             under_stock = _first_of_all_ranks(checker.compare_gradients(runtime, stock, arrivals).wrong)
         if under_stock == wrong:  # as when a hook of the job's own changes the gradient
-            findings.not_checked[GRADIENTS] = f"even under stock DDP, {wrong!r} does not get the ranks' mean"
+            findings.not_checked[GRADIENTS] = f"even under stock {title}, {wrong!r} does not get the ranks' mean"
         else:
-            findings.failures[GRADIENTS] = f"The gradient of {wrong!r} differs from stock DDP's."
+            findings.failures[GRADIENTS] = f"The gradient of {wrong!r} differs from stock {title}'s."
     if digests:
         _compare_digests({name: results[runs.index(settings)] for name, settings in exact.items()}, findings)
     else:
@@ -89,7 +94,7 @@ def check_results(trainer: Trainer, planned: Settings, default: DdpSettings, *, 
 
 def memory_for_checks(largest_tensor_elements: int) -> int:
     """The device's bytes that a comparison takes beside training's own: a few copies of one tensor in float32."""
-    return 4 * 4 * largest_tensor_elements
+    return 3 * 4 * largest_tensor_elements
 
 
 class _Checker:
@@ -109,7 +114,7 @@ class _Checker:
 
         def hook_into(name: str, parameter: Tensor, hooks: ExitStack) -> None:
             def substitute(gradient: Tensor | None) -> Tensor | None:
-                return None if gradient is None else _contribution(name, arrivals[name] + 1, gradient)
+                return None if gradient is None else _contribution(name, arrivals[name] + 1, gradient, gradient.dtype)
 
             def count(parameter: Tensor) -> None:  # apart, as torch.autograd.grad accumulates nothing
                 arrivals[name] += 1
@@ -117,11 +122,12 @@ class _Checker:
             hooks.enter_context(parameter.register_hook(substitute))
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(count))
 
+        same_draws = partial(preserved_rng, [torch.empty(0, device=trainer.device)])
         with trainer.running(settings, optimizer=optimizer) as runtime:
-            with preserved_rng(self._parameters.values()):
+            with same_draws():
                 for _ in range(runtime.settling_steps):
                     trainer.backward(runtime, microbatches, scaled=False)
-            with preserved_rng(self._parameters.values()), runtime.hooking(hook_into):
+            with same_draws(), runtime.hooking(hook_into):
                 trainer.backward(runtime, microbatches, scaled=False)
             yield runtime, arrivals
 
@@ -132,13 +138,13 @@ class _Checker:
         wrong, digests = None, {}
         for (name, parameter), most in zip(self._parameters.items(), most_arrivals.tolist(), strict=True):
             gradient = runtime.whole_gradient(name)
-            mean = torch.zeros(parameter.shape, dtype=_widened(parameter.dtype), device=parameter.device)
+            mean = torch.zeros(parameter.shape, dtype=_widened(parameter.dtype), device=self._trainer.device)
             for arrival in range(1, arrivals[name] + 1):
-                mean += _contribution(name, arrival, parameter)
+                mean += _contribution(name, arrival, mean, parameter.dtype)
             dist.all_reduce(mean.div_(self._world_size))
             # Each rank's addition may round, in an order that depends on the buckets.
             tolerance = (self._world_size + 4) * most * _epsilon(parameter.dtype, settings) * 2 * _SCALE
-            if not (most == 0 if gradient is None else bool(((mean - gradient).abs() <= tolerance).all())):
+            if not (most == 0 if gradient is None else bool((mean.sub_(gradient).abs() <= tolerance).all())):
                 wrong = wrong or name
             if gradient is not None and settings.deterministic:
                 digests[name] = _digest(gradient)
@@ -146,34 +152,36 @@ class _Checker:
             report_progress("Checking gradients", min(self._compared, self._total), self._total)
         return _Reduced(wrong, digests, arrivals)
 
-    def compare_updates(self, planned: Settings, stock: DdpSettings, findings: Findings) -> _Reduced:
-        """Updates the same weights under stock DDP and under the plan, whose gradients it compares on the way."""
+    def compare_updates(self, planned: Settings, stock: Settings, findings: Findings) -> _Reduced:
+        """Updates the same weights under the stock settings and under the plan, whose gradients it compares too."""
         with self.reduced(stock, self._optimizer()) as (runtime, stock_arrivals):
-            before = self._own_weights()
+            expected, changes = dict(self._own_weights(runtime)), dict[str, float]()
+            original = dict(expected) if self._trainer.runs_own_model else None  # or else each twin starts anew
             self._update(runtime)
-        expected = self._own_weights()
-        self._restore(before)
+            for name, weight in self._own_weights(runtime):
+                expected[name], changes[name] = weight, _largest_change(expected[name], weight)
+        self._restore(original)
         with self.reduced(planned, self._optimizer()) as (runtime, arrivals):
             reduced = self.compare_gradients(runtime, planned, arrivals)
             self._update(runtime)
             wrong, digests = None, dict[str, bytes]()
             for name in self._parameters:
-                weight = runtime.whole_weight(name)
-                if name in before and not _same_update(weight, expected[name], before[name]):
+                weight = runtime.whole_weight(name).cpu()
+                if name in expected and not _same_update(weight, expected.pop(name), changes[name]):
                     wrong = wrong or name
                 digests[name] = _digest(weight)
                 report_progress("Checking weights", len(digests), len(self._parameters))
-        changed = any(not torch.equal(before[name], expected[name]) for name in before)
         first, *others = from_all_ranks(digests)
-        self._restore(before)
+        self._restore(original)
 
         if unequal := next((name for name in first if any(other[name] != first[name] for other in others)), None):
             findings.failures[WEIGHTS] = f"After an update, the weight {unequal!r} differs between the ranks."
         elif any(from_all_ranks(arrivals != stock_arrivals)):
             findings.not_checked[WEIGHTS] = "the job used other parameters in the two steps"
         elif wrong := _first_of_all_ranks(wrong):
-            findings.failures[WEIGHTS] = f"After an update, the weight {wrong!r} differs from stock DDP's."
-        elif not any(from_all_ranks(changed)):
+            title = title_of(stock.strategy)
+            findings.failures[WEIGHTS] = f"After an update, the weight {wrong!r} differs from stock {title}'s."
+        elif not any(from_all_ranks(any(changes.values()))):
             findings.not_checked[WEIGHTS] = "the optimizer's first step changes no weight"
         return reduced
 
@@ -187,31 +195,44 @@ class _Checker:
         is_real = own is not None and not isinstance(own, PacedOptimizer)
         return copy_of(own) if own and is_real else SGD(self._parameters.values(), lr=1.0)
 
-    def _own_weights(self) -> dict[str, Tensor]:
-        names = list(self._parameters)[self._rank :: self._world_size]
-        return {name: self._parameters[name].detach().to("cpu", copy=True) for name in names}
+    def _own_weights(self, runtime: AnyRuntime) -> Iterator[tuple[str, Tensor]]:
+        for index, name in enumerate(self._parameters):
+            weight = runtime.whole_weight(name)
+            if index % self._world_size == self._rank:
+                yield name, weight.to("cpu", copy=True)
 
-    def _restore(self, own_weights: dict[str, Tensor]) -> None:
+    def _restore(self, own_weights: dict[str, Tensor] | None) -> None:
+        if own_weights is None:
+            return
         for index, (name, parameter) in enumerate(self._parameters.items()):
             weight = own_weights.get(name, parameter.detach()).to(parameter.device).contiguous()
             dist.broadcast(weight, index % self._world_size)
             parameter.data.copy_(weight)
 
 
-def _contribution(name: str, arrival: int, like: Tensor) -> Tensor:
+def _contribution(name: str, arrival: int, like: Tensor, dtype: torch.dtype) -> Tensor:
     """This rank's gradient. It stays away from zero, where rounding could turn the sign of an optimizer's update."""
     seed = hashlib.sha256(repr((name, arrival, dist.get_rank())).encode()).digest()
     generator = torch.Generator(like.device).manual_seed(int.from_bytes(seed[:8], "little"))
     values = torch.rand(like.shape, dtype=_widened(like.dtype), device=like.device, generator=generator)
     # Squaring fills the low bits, without which most sums would be exact, and the same in any order.
-    return values.add_(0.4).square_().mul_(_SCALE).to(like.dtype)
+    return values.add_(0.4).square_().mul_(_SCALE).to(dtype)
 
 
-def _same_update(ours: Tensor, stock: Tensor, before: Tensor) -> bool:
-    rounding = 2 * torch.finfo(ours.dtype).eps
-    ours, stock, before = (each.to(ours.device, _widened(each.dtype)) for each in (ours, stock, before))
-    change = float((stock - before).abs().max()) if ours.numel() else 0.0
-    return torch.allclose(ours, stock, rtol=rounding, atol=_UPDATE_TOLERANCE * change, equal_nan=True)
+def _largest_change(before: Tensor, after: Tensor) -> float:
+    return max((float((new - old).abs().max()) for old, new in _in_parts(before, after)), default=0.0)
+
+
+def _same_update(ours: Tensor, stock: Tensor, change: float) -> bool:
+    rtol, atol = 2 * torch.finfo(ours.dtype).eps, _UPDATE_TOLERANCE * change
+    return all(torch.allclose(one, other, rtol, atol, equal_nan=True) for one, other in _in_parts(ours, stock))
+
+
+def _in_parts(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """So that arithmetic on a large weight takes little memory."""
+    parts = (each.reshape(-1).split(2**18) if each.numel() else () for each in (first, second))
+    for one, other in zip(*parts, strict=True):
+        yield one.to(_widened(one.dtype)), other.to(_widened(one.dtype))
 
 
 def _compare_digests(results: dict[str, _Reduced], findings: Findings) -> None:

@@ -68,7 +68,7 @@ def time_settings(
     wanted, deadline_s = rounds or DEFAULT_ROUNDS, math.inf
     while timing.rounds < wanted:
         done = timing.rounds
-        if not trainer.compiled:
+        if trainer.runs_own_model and not trainer.compiled:
             timing.plain_s += mean_over_ranks([trainer.plain_step_s()], trainer.device, None)
         for turn in range(len(names)):
             report_progress(stage, done * len(names) + turn, wanted * len(names))

@@ -1,11 +1,10 @@
 """Trains one model under one runtime after another, in the loop that every strategy shares.
 
-Only one runtime exists at a time, so this needs little more device memory than training under DDP does.
+Only one runtime exists at a time, so this needs little more device memory than the largest of them does.
 """
 
-import copy
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+import gc
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
@@ -21,15 +20,16 @@ from ddpsim.data.timeline import SpanKind
 from ddpsim.errors import InputError
 from ddpsim.strategies.ddp import DdpSettings
 from ddpsim_torch.base.compilation import has_compiled_parts, named_as_in
-from ddpsim_torch.base.devices import Stamp, clock_for, device_of
+from ddpsim_torch.base.devices import Stamp, clock_for, current_device, device_of
 from ddpsim_torch.base.groups import from_all_ranks, mean_over_ranks
 from ddpsim_torch.base.job import Job, checked_loss, run_step
-from ddpsim_torch.base.training_state import clear_gradients, optimized_tensors, trained_tensors
+from ddpsim_torch.base.training_state import clear_gradients, trained_tensors
 from ddpsim_torch.comm.executors import backend_name, executor_for, resolved_group
-from ddpsim_torch.jobs.replay import PacedOptimizer, ReplayModel
+from ddpsim_torch.jobs.replay import PacedOptimizer
 from ddpsim_torch.runtime.api import clip_grad_norm_
 from ddpsim_torch.runtime.base import AnyRuntime, Purpose, agreed, runtime_of
 from ddpsim_torch.runtime.registry import runtime_class
+from ddpsim_torch.validation.twins import copy_of, fill, twin_of
 
 Stamps = dict[SpanKind, Stamp]
 """When each phase of a step ended, in order. A phase that the job lacks is absent."""
@@ -38,16 +38,20 @@ Stamps = dict[SpanKind, Stamp]
 class Trainer:
     """All ranks make one together, and call each method together."""
 
-    def __init__(self, job: Job, plan: Plan) -> None:
+    def __init__(self, job: Job, plan: Plan, *, only_sharded: Settings | None = None) -> None:
+        """With `only_sharded`, which are any settings that fit, the job's own model never runs and may be anywhere."""
         self.job, self._plan = job, named_as_in(job.model, plan)
-        self.device = device_of(job.model)
+        self.runs_own_model = only_sharded is None
+        self.device = device_of(job.model) if self.runs_own_model else current_device()
         self.clock = clock_for(self.device)
         self.compiled = has_compiled_parts(job.model, job.step)
         self._tensors = trained_tensors(job.model, job.optimizer)
         self._optimizer = job.optimizer
         """That of the runtime that is running."""
         self._in_sync = self._calls_the_wrapper = False
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=any(from_all_ranks(self._autocasts_to_float16())))
+        with self.running(only_sharded) if only_sharded else nullcontext() as runtime:
+            is_float16 = self._autocasts_to_float16(runtime.module if runtime else job.model)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=any(from_all_ranks(is_float16)))
         """Training in float16 scales its loss, and pays for that with a pass over the gradients and a wait."""
 
     @contextmanager
@@ -67,12 +71,19 @@ class Trainer:
         clear_gradients(self._tensors)
         self._optimizer = self.job.optimizer
         runtime.release()
+        if not self.runs_own_model:  # the caller still holds the runtime while the next twin is made
+            del module
+            vars(runtime).clear()
+            gc.collect()
 
     def _started(self, settings: Settings, optimizer: Optimizer | None, purpose: Purpose) -> nn.Module:
         kind = runtime_class(settings)
         # Under param_dtype the weights leave their memory, to which the job's model must return.
         keeps_model = kind.is_reversible and not settings.keywords.get("param_dtype")
-        model = self.job.model if keeps_model else _twin_of(self.job.model, settings)
+        if self.runs_own_model:
+            model = self.job.model if keeps_model else twin_of(self.job.model)
+        else:
+            model = twin_of(self.job.model, torch.device("meta") if kind.shards_weights else self.device)
         if kind.shards_optimizer:  # its gathers may follow an update, so even a job without an optimizer takes one
             named = dict(model.named_parameters())  # get_parameter cannot find a replay's, whose names have dots
             twins = {parameter: named[name] for name, parameter in self.job.model.named_parameters()}
@@ -81,7 +92,13 @@ class Trainer:
         runtime, given = kind(model, settings, self._plan, placement, purpose), optimizer or PacedOptimizer(model, 0.0)
         agreed(lambda: (None, runtime.check(given)), "validate", None)
         self._optimizer, self._in_sync = optimizer, True
-        return runtime.attach(runtime.start(given))
+        # Master copies are taken at the start, so only weights that it shards can come later.
+        if not (self.runs_own_model or kind.shards_weights):
+            fill(runtime, self.job.model, self.device)
+        module = runtime.attach(runtime.start(given))
+        if not self.runs_own_model and kind.shards_weights:
+            fill(runtime, self.job.model, self.device)
+        return module
 
     def warm_up(self, runtime: AnyRuntime) -> Stamps:
         """Steps until the runtime is at its steady speed. Returns the last step's stamps."""
@@ -145,7 +162,7 @@ class Trainer:
             optimizer.step()
         return {"optimizer": self.clock.now()}
 
-    def _autocasts_to_float16(self) -> bool:
+    def _autocasts_to_float16(self, model: nn.Module) -> bool:
         """Takes one step to see. Float16 weights do not count: GradScaler refuses their gradients."""
         kind, found = self.device.type, []
 
@@ -154,33 +171,12 @@ class Trainer:
                 found.append(True)
 
         with ExitStack() as hooks, torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
-            for module in self.job.model.modules():
+            for module in model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(look))
-            checked_loss(run_step(self.job, self.job.model)).backward()
+            checked_loss(run_step(self.job, model)).backward()
         clear_gradients(self._tensors)
         return bool(found) and not any(each.requires_grad and each.dtype == torch.float16 for each in self._tensors)
-
-
-def copy_of(optimizer: Optimizer, twins: Mapping[nn.Parameter, nn.Parameter] | None = None) -> Optimizer:
-    """Another optimizer with groups and state of its own, over the same parameters or over their `twins`."""
-    parameters = {id(each): each for each in optimized_tensors(optimizer)}
-    parameters |= {id(each): twin for each, twin in (twins or {}).items()}
-    state, groups = copy.deepcopy((dict(optimizer.state), optimizer.param_groups), parameters)
-    other = object.__new__(type(optimizer))  # copy.copy would drop a subclass's own attributes
-    vars(other).update(vars(optimizer), state=defaultdict(dict, state), param_groups=groups)
-    vars(other).pop("step", None)  # a scheduler's wrapper, which steps the original
-    return other
-
-
-def _twin_of(model: nn.Module, settings: Settings) -> nn.Module:
-    try:
-        return model.nested() if isinstance(model, ReplayModel) else copy.deepcopy(model)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"validating the {settings.strategy!r} strategy takes a copy of the model, which failed ({error}); "
-            "give its workload file as the job, to replay it"
-        ) from None
 
 
 def check_trainable_here(job: Job, *, deterministic: bool) -> None:

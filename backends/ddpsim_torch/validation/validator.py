@@ -1,7 +1,6 @@
 """`ddpsim.validate`: checks a plan's results on real ranks, and times it against its rivals."""
 
 import os
-import socket
 import statistics
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -13,13 +12,12 @@ import torch.distributed as dist
 
 from ddpsim.data.checks import check_type
 from ddpsim.data.cluster import Cluster
-from ddpsim.data.plan import BEST_CAP, BEST_DDP, DEFAULT, PLAN, YOUR_SETTING, Plan
-from ddpsim.data.settings import Settings, without_caps
+from ddpsim.data.plan import DEFAULT, PLAN, YOUR_SETTING, Plan
+from ddpsim.data.settings import BASELINE, Settings
 from ddpsim.data.validation import (
     BUCKETS,
     DEFAULT_ROUNDS,
     GRADIENTS,
-    STOCK_DEFAULT,
     WEIGHTS,
     Trial,
     Validation,
@@ -28,26 +26,31 @@ from ddpsim.data.validation import (
 from ddpsim.data.workload import Workload
 from ddpsim.errors import InputError
 from ddpsim.planner.refitting import refitted
-from ddpsim.strategies.ddp import DdpSettings, as_ddp
+from ddpsim.planner.verdicts import title_of
+from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.strategies.simulation import simulate_settings
 from ddpsim.units import format_seconds
-from ddpsim_torch.base.devices import device_of, on_device_of
-from ddpsim_torch.base.groups import from_all_ranks, from_rank
+from ddpsim_torch.base.devices import current_device, device_of, on_device, on_device_of
+from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.base.job import Job
-from ddpsim_torch.base.torch_internals import tree_leaves
-from ddpsim_torch.base.training_state import preserved
+from ddpsim_torch.base.training_state import preserved, preserved_rng
 from ddpsim_torch.jobs.loader import load_job
-from ddpsim_torch.jobs.replay import ReplayModel, as_replayed, check_memory
+from ddpsim_torch.jobs.replay import ReplayModel, as_replayed
 from ddpsim_torch.launch.environment import DEFAULT_TIMEOUT_S
 from ddpsim_torch.launch.launcher import run_on_ranks
 from ddpsim_torch.launch.messages import Device
-from ddpsim_torch.launch.process_group import share_refusal
 from ddpsim_torch.measure.autotuner import slowest_profile
 from ddpsim_torch.measure.calibration.calibrator import calibrate_on_rank
 from ddpsim_torch.measure.profiler import DEFAULT_STEPS
-from ddpsim_torch.runtime.ddp.runtime import agreed_runtime
-from ddpsim_torch.validation.checks import check_results, memory_for_checks
-from ddpsim_torch.validation.timing import Observation, Timing, median_with_interval, observe, time_settings
+from ddpsim_torch.validation.checks import check_results
+from ddpsim_torch.validation.contenders import (
+    against_ddp,
+    against_sharding,
+    check_memory_for,
+    is_beyond_ddp,
+    with_the_plans_buckets,
+)
+from ddpsim_torch.validation.timing import Timing, median_with_interval, observe, time_settings
 from ddpsim_torch.validation.trainer import Trainer, check_trainable_here
 
 NOTABLE_DIFFERENCE = 0.03
@@ -74,6 +77,9 @@ def validate(
     replay. `nproc` starts local ranks; without it, all ranks of the running job call this and get the same result.
     Without `rounds` it takes six, and more while the outcome is inconclusive. A failed check is reported in the result,
     and a crash raises RunError. The model is left as it was.
+
+    Where DDP would not fit, the job was recorded under FSDP2, or its model is on the meta device, the rivals are
+    FSDP2's default and the job's own setting, and no device holds the whole model for them.
     """
     if isinstance(plan, str | os.PathLike):
         plan = Plan.load(plan)
@@ -89,22 +95,32 @@ def validate_on_rank(
     named_job: object, plan: Plan, settings: Settings, options: ValidationOptions, *, restore: bool = False
 ) -> Validation:
     """`restore` leaves the job as it was. That takes a copy of it, which a model that nobody else holds is spared."""
-    job = load_job(named_job)
+    only_sharded = is_beyond_ddp(plan, settings)
+    job = load_job(named_job, on_meta=only_sharded)
+    if only_sharded or (settings.strategy != BASELINE and device_of(job.model).type == "meta"):
+        if options.refit and not isinstance(job.model, ReplayModel):
+            raise InputError("refit profiles the whole model on one device; give the workload file as the job")
+        contenders = against_sharding(plan, settings)
+        check_memory_for(job, plan, contenders, restore=False)
+        if not restore and device_of(job.model).type == "cuda":
+            job.model.cpu()
+        with on_device(current_device()), preserved_rng([torch.empty(0, device=current_device())]):
+            trainer = Trainer(job, plan, only_sharded=contenders[DEFAULT])
+            return from_rank(_validated(trainer, plan, contenders, options), 0)
     check_trainable_here(job, deterministic=options.digests or settings.deterministic)
     with on_device_of(job.model):
-        contenders = _contenders(job, plan, settings)
-        _check_memory(job, plan, contenders[PLAN], restore=restore)
+        contenders = against_ddp(job, plan, settings)
+        check_memory_for(job, plan, contenders, restore=restore)
         with preserved(job.model, job.optimizer) if restore else nullcontext():
-            return from_rank(_validated(job, plan, contenders, options), 0)
+            return from_rank(_validated(Trainer(job, plan), plan, contenders, options), 0)
 
 
-def _validated(job: Job, plan: Plan, contenders: dict[str, Settings], options: ValidationOptions) -> Validation:
-    trainer, settings, default = Trainer(job, plan), contenders[PLAN], contenders[DEFAULT]
-    assert isinstance(default, DdpSettings)
+def _validated(trainer: Trainer, plan: Plan, contenders: dict[str, Settings], options: ValidationOptions) -> Validation:
+    job, settings, default = trainer.job, contenders[PLAN], contenders[DEFAULT]
     workload, cluster, notes = _basis_for_predictions(job, plan)
     findings = check_results(trainer, settings, default, digests=options.digests or settings.deterministic)
     seen = {name: observe(trainer, each, name) for name, each in contenders.items()}
-    same_buckets_as = from_rank(_with_the_plans_buckets(seen, contenders), 0)
+    same_buckets_as = from_rank(with_the_plans_buckets(seen, contenders), 0)
 
     rival = YOUR_SETTING if YOUR_SETTING in contenders else DEFAULT
     timed = partial(
@@ -157,6 +173,7 @@ def _validated(job: Job, plan: Plan, contenders: dict[str, Settings], options: V
         rounds=timing.rounds,
         trials=tuple(trials.values()),
         rival=rival,
+        stock=title_of(default.strategy),
         same_buckets_as=same_buckets_as,
         noise=timing.noise,
         gradients_match=passed(GRADIENTS),
@@ -170,72 +187,6 @@ def _validated(job: Job, plan: Plan, contenders: dict[str, Settings], options: V
         plan=plan,
         notes=tuple(notes),
     )
-
-
-def _contenders(job: Job, plan: Plan, settings: Settings) -> dict[str, Settings]:
-    """What to time, by name. The plan's rivals are DDP under the job's own keywords."""
-    own_keywords = without_caps(job.ddp_kwargs)
-    if isinstance(settings, DdpSettings):
-        settings = settings.with_defaults(own_keywords)
-        keywords = settings.ddp_kwargs | {"deterministic": settings.deterministic}
-        settings = ddp = agreed_runtime(job.model, plan, keywords).settings
-        rivals = [DEFAULT, BEST_CAP]
-    else:
-        ddp = as_ddp(settings).with_defaults(own_keywords).for_workload(plan.workload)
-        rivals = [DEFAULT, BEST_DDP]
-    caps = {name: plan.baseline(name).cap_kwargs for name in rivals}
-    planned_against = next((each.cap_kwargs for each in plan.baselines if each.name == YOUR_SETTING), {})
-    if own_caps := planned_against or DdpSettings.parse(job.ddp_kwargs).cap_kwargs:
-        caps[YOUR_SETTING] = own_caps
-    contenders: dict[str, Settings] = {name: ddp.with_caps(**each) for name, each in caps.items()}
-    contenders[PLAN] = settings
-    if ddp.needs_hook(plan.workload):
-        contenders[STOCK_DEFAULT] = DdpSettings.parse(ddp.with_caps().ddp_kwargs)
-    return contenders
-
-
-def _with_the_plans_buckets(seen: dict[str, Observation], contenders: dict[str, Settings]) -> tuple[str, ...]:
-    """The rivals that differ from the plan in nothing but the words for their caps."""
-
-    def what_runs(name: str) -> object:
-        settings, timeline = contenders[name], seen[name].timeline
-        return (
-            settings.strategy,
-            without_caps(settings.keywords),
-            timeline and [each.params for each in timeline.buckets],
-        )
-
-    return tuple(name for name in contenders if name != PLAN and what_runs(name) == what_runs(PLAN))
-
-
-def _check_memory(job: Job, plan: Plan, settings: Settings, *, restore: bool) -> None:
-    """Refuses a run that is sure to run out of memory. Activations are left out, so one that passes still may."""
-    device, workload, world_size = device_of(job.model), plan.workload, dist.get_world_size()
-    weights_bytes = sum(tensor.nbytes for tensor in (*job.model.parameters(), *job.model.buffers()))
-    state = tree_leaves(list(job.optimizer.state.values())) if job.optimizer else []
-    held_bytes = sum(each.nbytes for each in state if isinstance(each, torch.Tensor))
-    is_replay = isinstance(job.model, ReplayModel)
-    state_bytes = workload.optimizer.state_bytes if workload.optimizer and job.optimizer and not is_replay else 0
-    largest = max(parameter.numel() for parameter in job.model.parameters() if parameter.requires_grad)
-    as_views = isinstance(settings, DdpSettings) and settings.gradient_as_bucket_view
-    device_bytes = weights_bytes + (1 if as_views else 2) * workload.size_bytes
-    device_bytes += max(state_bytes, held_bytes + memory_for_checks(largest))  # the checks come before any update
-    host_bytes = 0 if isinstance(settings, DdpSettings) else 2 * workload.size_bytes // world_size
-    if restore and device.type != "cpu":  # a large CPU model's copy goes to a file
-        host_bytes += weights_bytes + held_bytes
-
-    neighbours = from_all_ranks(socket.gethostname()).count(socket.gethostname())
-    what = f"validating {workload.name!r} against DDP"
-    try:
-        if device.type == "cpu":
-            host_bytes += device_bytes
-        else:
-            check_memory(device, device_bytes, what, "use GPUs with more memory, or a smaller model")
-        way_out = "start fewer ranks on it" + ", or use the validate command, which keeps no copy" * restore
-        check_memory(torch.device("cpu"), neighbours * host_bytes, f"{what} on {neighbours} ranks", way_out)
-    except InputError as refusal:
-        share_refusal(refusal)
-    share_refusal(None)
 
 
 def _basis_for_predictions(job: Job, plan: Plan) -> tuple[Workload, Cluster, list[str]]:

@@ -19,7 +19,7 @@ from torch import Tensor, nn, optim
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpsim.errors import InputError
@@ -55,7 +55,7 @@ _running: "weakref.WeakSet[FsdpRuntime]" = weakref.WeakSet()
 
 
 class FsdpRuntime(Runtime[FsdpSettings]):
-    shards_optimizer = True
+    shards_optimizer = shards_weights = True
     is_reversible = False
 
     @classmethod
@@ -65,7 +65,7 @@ class FsdpRuntime(Runtime[FsdpSettings]):
     def check(self, optimizer: optim.Optimizer) -> object:
         model, settings, local = self.model, self.settings, self._local_parameters()
         check_ranks(settings, self.group.size())
-        if not settings.reduce_every_microbatch:
+        if not settings.reduce_every_microbatch and self.purpose == "training":
             raise InputError(
                 "the plan is for a script that calls set_requires_gradient_sync itself, and prepare reduces every "
                 "microbatch; use ddpsim run, or pass reduce_every_microbatch=True"
@@ -119,7 +119,7 @@ class FsdpRuntime(Runtime[FsdpSettings]):
             communicator,
             mesh,
             broadcasts_buffers=broadcasts_buffers,
-            keeps_whole_gradients=settings.deterministic,
+            keeps_whole_gradients=settings.deterministic or not settings.reduce_every_microbatch,
         )
         self._passes.learning_rates = self._learning_rates
         mend_dtensors(StandIn)
@@ -156,6 +156,11 @@ class FsdpRuntime(Runtime[FsdpSettings]):
 
     def whole_weight(self, name: str) -> Tensor:
         return cast(DTensor, self.parameters[name].detach()).full_tensor()
+
+    def set_weight(self, parameter: nn.Parameter, whole: Tensor) -> None:
+        if isinstance(parameter, DTensor):
+            whole = distribute_tensor(whole.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter.copy_(whole)
 
     def compare_layout(self, launched: Layout) -> LayoutVerdict:
         return LayoutVerdict(not_checked="FSDP2 does not report its collectives")
