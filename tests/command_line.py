@@ -32,3 +32,10 @@ def validation_of(done):
     assert validation["failures"] == []
     assert done.returncode == (validation["outcome"] == "slower") == (not validation["passed"]), done.stderr[-3000:]
     return validation
+
+
+def torchrun(ranks, *script, cwd):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command, environment = [*launcher, f"--nproc-per-node={ranks}", *script], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -78,7 +78,7 @@ class Fsdp(Strategy[FsdpSettings, None]):
         self._root, *units = measured_units(
             workload, self.units, settings.reshard_after_forward, settings.param_dtype, settings.reduce_dtype
         )
-        self._root.reshards = settings.reshard_root
+        self._root.reshards |= settings.reshard_root
         self._forward_units = sorted((u for u in units if u.forward_s), key=lambda u: u.forward_s or ())
         self._backward_units = sorted((u for u in units if u.backward_s), key=lambda u: u.backward_s or ())
         self._forward = self.make_pass("forward", cuts_s=[s for u in self._forward_units for s in u.forward_s or ()])

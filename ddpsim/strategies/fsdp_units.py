@@ -58,6 +58,10 @@ class Unit:
         start_s, end_s = span or (self.last_ready_s, self.last_ready_s)
         return start_s, max(end_s, self.last_ready_s)
 
+    def encloses(self, other: "Unit") -> bool:
+        outer, inner = self.forward_s, other.forward_s
+        return bool(outer and inner and outer[0] < inner[0] and inner[1] < outer[1])
+
 
 def default_units(kinds: Mapping[str, object], tied: Iterable[Sequence[str]]) -> tuple[FsdpUnit, ...]:
     """One for each repeated block. The planner and the runtime both follow this rule.
@@ -155,14 +159,21 @@ def measured_units(
     param_dtype: str | None,
     reduce_dtype: str | None,
 ) -> list[Unit]:
-    """The root, and then each of the units. `reshard` overrides each one's own `reshard_after_forward`."""
-    modules, found, unit_of = {module.name: module for module in workload.modules}, [Unit()], dict[str, Unit]()
+    """The root, and then each of the units. `reshard` overrides each one's own `reshard_after_forward`.
+
+    A unit whose forward encloses another's, as that of a tied embedding and head does, is held as long as the root is,
+    and counts as part of it.
+    """
+    modules, found = {module.name: module for module in workload.modules}, [Unit()]
     for unit in units:
         if missing := [name for name in unit.modules if name not in modules]:
             raise InputError(f"the workload has no module {missing[0]!r}; plan again for this workload")
         reshards = unit.reshard_after_forward if reshard is None else reshard
         found.append(Unit(tuple(modules[name] for name in unit.modules), reshards))
-        unit_of |= dict.fromkeys(unit.modules, found[-1])
+    for each in [each for each in found[1:] if len(each.modules) > 1 and any(map(each.encloses, found[1:]))]:
+        found[0].reshards |= each.reshards
+        found.remove(each)
+    unit_of = {module.name: each for each in found for module in each.modules}
     for weight in workload.frozen:
         each = unit_of.get(_owner(weight.name, unit_of), found[0])
         each.frozen.append(weight.name)

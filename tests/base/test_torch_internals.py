@@ -120,6 +120,16 @@ def test_a_swapped_tensor_keeps_its_object_and_leaves_its_hooks():
     assert seen == ["gradient", "accumulated"]
 
 
+def test_an_optimizers_hooks_can_be_set_aside():
+    optimizer, calls = torch.optim.SGD([torch.ones(1)]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    with internals.without_step_hooks(optimizer):
+        optimizer.step()
+    optimizer.step()
+    assert calls == ["before", "after"]
+
+
 def test_an_operator_can_be_wrapped_for_every_device():
     with internals.temporary_kernels("aten") as library:
         internals.before_the_backend(library, torch.ops.aten.erfc.default, lambda call, args: call() + args[0] + 7)

@@ -1,33 +1,23 @@
 """Unchanged scripts under `run` with a sharded plan, against the same scripts under torchrun."""
 
 import json
-import os
 import platform
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import ddpsim
-from command_line import run_command
+from command_line import run_command, torchrun
 from scripts.framework_script import Regressor
 from scripts.memory_script import build
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 SCRIPT = str(SCRIPTS / "framework_script.py")
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 ROUNDING = 0.01
 """Of the distance that training moved the weights. A last bit can flip a 16-bit rounding, which Adam then magnifies."""
 
 pytestmark = pytest.mark.slow
-
-
-def torchrun(ranks, *script, cwd):
-    command, environment = [*TORCHRUN, f"--nproc-per-node={ranks}", *script], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def flat(state):

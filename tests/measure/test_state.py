@@ -15,12 +15,14 @@ def snapshot(model, optimizer):
     tensors = [*model.parameters(), *model.buffers()]
     gradients = [parameter.grad for parameter in model.parameters()]
     saved = optimizer.state_dict()
-    values = [model.state_dict(), gradients, saved["state"], torch.get_rng_state()]
-    others = [[tensor.data_ptr() for tensor in tensors], saved["param_groups"], model.training]
+    values = [model.state_dict(), gradients, saved["state"], torch.get_rng_state(), model.centre]
+    others = [[tensor.data_ptr() for tensor in tensors], saved["param_groups"], model.training, model.calls]
     return copy.deepcopy(values), copy.deepcopy([*others, random.getstate(), np.random.get_state()[1].tolist()])
 
 
 def untidy_step(module):
+    module.calls += 1
+    module.centre.add_(1)
     module.scale.data = module.scale.data + random.random() + np.random.rand()
     module.norm.running_mean = module.norm.running_mean + 1
     return tangled_step(module.train())
@@ -33,6 +35,7 @@ def test_profile_leaves_everything_as_it_was(monkeypatch, device, earlier_steps,
     if in_a_file:
         monkeypatch.setattr(training_state, "MAX_HOST_COPY_BYTES", 0)
     model = Tangled().to(device)
+    model.calls, model.centre = 0, torch.zeros(2, device=device)
     model.register_buffer("expanded", torch.ones(1, device=device).expand(5))
     model.register_buffer("transposed", torch.rand(3, 2, device=device).bfloat16().t())
     model.register_buffer("empty", torch.ones(0, device=device))

@@ -16,6 +16,7 @@ import ddpsim
 from ddpsim.data.curve import Curve
 from ddpsim.data.model import Sharding
 from ddpsim.data.overheads import UnitCosts
+from ddpsim.strategies.fsdp_units import FsdpUnit, workload_units
 from ddpsim_torch.launch.launcher import run_on_ranks
 from ddpsim_torch.measure.calibration.unit_costs import measure_unit_costs
 from ddpsim_torch.runtime.fsdp.live import AppliedPlan
@@ -191,6 +192,19 @@ def test_the_plan_is_held_against_the_scripts_setting(found):
     assert ddpsim.plan(found["planned"][0].workload, SLOW_LINK, strategy="fsdp").verdict.startswith("Change nothing")
     levers = ddpsim.plan(found["accumulated"][0].workload, SLOW_LINK, strategy="fsdp").switches
     assert any("set_requires_gradient_sync" in lever.change for lever in levers)
+
+
+def test_a_unit_around_the_others_is_held_as_the_root_is():
+    workload = ddpsim.Workload.preset("decoder-7b")
+    cluster = ddpsim.Cluster.preset("ethernet-100g").resized(16)
+    blocks = workload_units(workload)
+    ends = [each.name for each in workload.modules if each.name and "." not in each.name and each.forward_s]
+    ends = FsdpUnit(modules=tuple(name for name in ends if name != "blocks"), reshard_after_forward=False)
+    assert len(ends.modules) > 1
+    plain, wrapped = (
+        ddpsim.simulate(workload, cluster, strategy="fsdp", units=each) for each in (blocks, (ends, *blocks))
+    )
+    assert (wrapped.step_s, wrapped.peak_memory_bytes) == (plain.step_s, plain.peak_memory_bytes)
 
 
 def test_only_as_many_units_stay_gathered_as_fit():

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ddpsim
 from ddpsim.data.gpus import gpu_spec_of
+from ddpsim.strategies.fsdp_units import workload_units
 from ddpsim_torch.base.groups import from_rank
 from ddpsim_torch.launch.launcher import run_on_ranks
 from ddpsim_torch.validation import timing
@@ -85,7 +86,9 @@ def scenarios():
     }
     assert_same(ddpsim.full_state(own.model, own.optimizer), before)
 
-    plan = from_rank(ddpsim.plan(profiled(768, 12), CLUSTER, strategy="fsdp", reshard_after_forward=True), 0)
+    large = profiled(768, 12)
+    least = {"units": workload_units(large), "reshard_after_forward": True}
+    plan = from_rank(ddpsim.plan(large, CLUSTER, strategy="fsdp", **least), 0)
     gc.collect()
     start_bytes, _ = held_bytes()
     found["large"] = ddpsim.validate(job_on("meta", 768, 12), plan, rounds=1)
@@ -123,5 +126,4 @@ def test_a_script_is_held_against_its_own_setting(outcomes):
 def test_it_holds_what_the_plan_does_and_on_the_hosts_one_copy_of_the_weights(outcomes):
     plan = outcomes[0][0]["large"].plan
     allowed_bytes = plan.peak_memory_bytes + plan.workload.size_bytes / RANKS
-    print([each[1] for each in outcomes], plan.peak_memory_bytes, plan.workload.size_bytes)
     assert max(peak_bytes for _, peak_bytes in outcomes) < 1.05 * allowed_bytes

@@ -6,6 +6,7 @@ Each name here has a test in `tests/base/test_torch_internals.py`, and the layer
 import contextlib
 import importlib
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -68,6 +69,12 @@ def temporary_kernels(namespace: str) -> AbstractContextManager[torch.library.Li
     """A library whose kernels replace torch's own until the block ends."""
     library: AbstractContextManager[torch.library.Library] = torch.library._scoped_library(namespace, "IMPL")
     return library
+
+
+def without_step_hooks(optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
+    """Those that are registered on this optimizer do not run meanwhile."""
+    names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    return patch.multiple(optimizer, create=True, **{name: OrderedDict[int, Any]() for name in names})
 
 
 def hooks_of(tensor: Tensor) -> tuple[Any, Any]:

@@ -13,10 +13,11 @@ from torch import nn, optim
 from torch.optim import Optimizer
 
 from ddpsim.units import MIB
-from ddpsim_torch.base.torch_internals import is_view, own_buffers, tree_leaves
+from ddpsim_torch.base.torch_internals import is_view, own_buffers, tree_leaves, without_step_hooks
 
 Restore = Callable[[], None]
 MAX_HOST_COPY_BYTES = 256 * MIB
+_PLAIN_STATE = (int, float, torch.Tensor, type(None))
 _WHOLE_TENSORS = tuple(getattr(optim, name) for name in ("Adafactor", "Muon") if hasattr(optim, name))
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -27,7 +28,7 @@ _ELEMENTWISE = (
 
 @contextmanager
 def preserved(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[None]:
-    """Restores weights, gradients, buffers, optimizer state and RNG on exit, also after an error.
+    """Restores weights, gradients, buffers, plain attributes, optimizer state and RNG on exit, also after an error.
 
     Gradients are None on entry. Values go back into the tensors that held them. No device holds much twice: a GPU's
     copies wait on the host, and those of a large CPU model in a temporary file.
@@ -37,11 +38,15 @@ def preserved(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[
     with ExitStack() as stack:
         stack.enter_context(preserved_rng(tensors))
         stack.callback(torch.clear_autocast_cache)  # it may hold casts of weights that are about to change back
+        for owner in (*model.modules(), *filter(None, [optimizer])):  # `training`, step counters, a loss's centre
+            plain = {key: each for key, each in vars(owner).items() if isinstance(each, _PLAIN_STATE)}
+            stack.callback(vars(owner).update, plain)
+            tensors += [each for each in plain.values() if type(each) is torch.Tensor and not each.is_inference()]
         for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
             for name, buffer in own_buffers(module).items():  # forward may rebind a buffer
                 stack.callback(own_buffers(module).__setitem__, name, buffer)
         if optimizer is not None:
+            stack.enter_context(without_step_hooks(optimizer))  # what they change, such as a moving average, is unknown
             stack.callback(_save_entries([optimizer.state, *optimizer.state.values(), *optimizer.param_groups]))
             leaves = tree_leaves([list(optimizer.state.values()), optimizer.param_groups])
             tensors += [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
