@@ -198,9 +198,7 @@ def test_a_unit_around_the_others_is_held_as_the_root_is():
     workload = ddpsim.Workload.preset("decoder-7b")
     cluster = ddpsim.Cluster.preset("ethernet-100g").resized(16)
     blocks = workload_units(workload)
-    ends = [each.name for each in workload.modules if each.name and "." not in each.name and each.forward_s]
-    ends = FsdpUnit(modules=tuple(name for name in ends if name != "blocks"), reshard_after_forward=False)
-    assert len(ends.modules) > 1
+    ends = FsdpUnit(modules=("model.norm", "model.embed_tokens", "lm_head"), reshard_after_forward=False)
     plain, wrapped = (
         ddpsim.simulate(workload, cluster, strategy="fsdp", units=each) for each in (blocks, (ends, *blocks))
     )

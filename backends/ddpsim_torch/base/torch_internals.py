@@ -116,15 +116,20 @@ class WatchingMode(TorchDispatchMode):
         return True
 
 
-def after_clipping(callback: Callable[[float], None]) -> AbstractContextManager[object]:
-    """Has stock `clip_grad_norm_` report its `max_norm` when it has clipped, however it was imported."""
+@contextlib.contextmanager
+def after_clipping(callback: Callable[[float], None]) -> Iterator[None]:
+    """Has stock `clip_grad_norm_`, however imported, and `clip_grads_with_norm_` report `max_norm` when done."""
     scale = nn.utils.clip_grad._clip_grads_with_norm_
 
     def reporting(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> None:
         scale(parameters, max_norm, *args, **kwargs)
         callback(float(max_norm))
 
-    return patch.object(nn.utils.clip_grad, "_clip_grads_with_norm_", reporting)
+    with (
+        patch.object(nn.utils.clip_grad, "_clip_grads_with_norm_", reporting),
+        patch.object(nn.utils, "clip_grads_with_norm_", reporting),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ddpsim.errors import InputError
+from ddpsim_torch.base.checksums import checksum_of, sums_of
 from ddpsim_torch.runtime.replicas import naming_a_lost_rank
 
 _STRICT_BACKWARDS = 2
-_SAMPLES = 256
 _DIFFERENCES = (
     "the ranks ran different parts of the model, as with routed experts, dropped layers, or an evaluation or an "
     "optimizer.step() on only some ranks, but FSDP2 gathers each unit on all ranks together; run the same units "
@@ -28,18 +28,13 @@ _DIFFERENCES = (
     "would take some rows from each; make it from the same seed on all ranks, or clone the parameters after prepare",
 )
 _expected: dict[object, list[Tensor]] = defaultdict(list)
-"""By the names of a mesh, samples that the ranks have yet to compare."""
+"""By the names of a mesh, the sums of tensors that the ranks have yet to compare."""
 
 
 def expect_on_all_ranks(whole: Tensor, mesh: DeviceMesh) -> None:
     """Has the next comparison check that, so that it takes no collective of its own."""
     if not whole.is_meta:
-        _expected[mesh.mesh_dim_names].append(sample(whole.detach(), _SAMPLES).clone())
-
-
-def sample(tensor: Tensor, count: int) -> Tensor:
-    """About so many elements, or all. An odd stride does not stay in one column."""
-    return tensor.reshape(-1)[:: tensor.numel() // count | 1]
+        _expected[mesh.mesh_dim_names].append(sums_of(whole))
 
 
 class Lockstep:
@@ -95,8 +90,8 @@ class Lockstep:
     def _ask(self) -> None:
         """The largest value and the largest negated one match only if all ranks have the same."""
         wholes = 0
-        for samples in _expected.pop(self._mesh_names, ()):
-            wholes = zlib.crc32(bytes(samples.view(torch.uint8).tolist()), wholes)
+        for sums in _expected.pop(self._mesh_names, ()):
+            wholes = checksum_of(sums, wholes)
         checksums = [sign * each for each in (self._path, self._rates, wholes) for sign in (1, -1)]
         values, on_gpu = torch.tensor([0, *checksums], device="cpu"), self._device.type == "cuda"
         values = values.pin_memory().to(self._device, non_blocking=True) if on_gpu else values

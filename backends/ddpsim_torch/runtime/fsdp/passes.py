@@ -30,13 +30,10 @@ from ddpsim_torch.base.sharding_internals import tensor_use_count, without_subcl
 from ddpsim_torch.base.torch_internals import hooks_of, in_backward, set_hooks, version_of
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.runtime.fsdp.dtensors import check_copies
-from ddpsim_torch.runtime.fsdp.lockstep import Lockstep, sample
+from ddpsim_torch.runtime.fsdp.lockstep import Lockstep
 from ddpsim_torch.runtime.fsdp.stand_ins import Followed, stand_in
 from ddpsim_torch.runtime.fsdp.state import own_rows
 from ddpsim_torch.runtime.replicas import broadcast, used_anywhere
-
-_SAMPLES = 2048
-"""After the first steps, so many of a shard's elements show whether forward has changed it."""
 
 
 class _RunByUs(OrderedDict[int, Any]):
@@ -186,9 +183,8 @@ class Passes:
             for weight in unit.weights:
                 gathered, shard = cast(Tensor, weight.gathered), local_of(weight.sharded)
                 if gathered.is_floating_point() and gathered.itemsize > 1 and shard.numel():
-                    count = shard.numel() if self.lockstep.is_strict else _SAMPLES
-                    found.append(sample(own_rows(gathered, self._mesh), count))
-                    expected.append(sample(shard, count).to(gathered.dtype))
+                    found.append(own_rows(gathered, self._mesh).reshape(-1))
+                    expected.append(shard.reshape(-1).to(gathered.dtype))
             if found:
                 self.lockstep.lost_writes.append(torch.cat(found).sub_(torch.cat(expected)).abs_().gt(0).any())
 

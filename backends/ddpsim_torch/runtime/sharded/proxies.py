@@ -6,14 +6,14 @@ its raw pointer gets an error, and never an old value.
 
 import hashlib
 import sys
-import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ddpsim_torch.base.checksums import checksum_of, sums_of
 from ddpsim_torch.base.sharding_internals import (
     TYPE_CHECK,
     before_assignment_as_data,
@@ -22,9 +22,6 @@ from ddpsim_torch.base.sharding_internals import (
     tensor_without_memory,
 )
 from ddpsim_torch.base.torch_internals import PLAIN_TORCH_FUNCTION, changes_or_views_an_input, tree_map_only
-
-_CHECKSUM_COLUMNS = 251
-"""A prime, so that rows of a weight which change places also change columns."""
 
 
 class Proxy(Tensor):
@@ -155,31 +152,12 @@ class ShardedTensor(Proxy):
         return self.source.read().__reduce_ex__(protocol)
 
 
-class Checksum:
-    """Of the bits of some dense vectors on one device. It reads each once, and allocates next to nothing."""
-
-    def __init__(self, vectors: Iterable[Tensor]) -> None:
-        self._tables, self._rests = list[Tensor](), list[Tensor]()
-        for vector in vectors:
-            data = vector.view(torch.uint8)
-            in_rows = len(data) - len(data) % (8 * _CHECKSUM_COLUMNS)
-            self._tables.append(data[:in_rows].view(torch.int64).view(-1, _CHECKSUM_COLUMNS))
-            self._rests.append(data[in_rows:])
-
-    def now(self) -> int:
-        sums = [table.sum(0).view(torch.uint8) for table in self._tables]
-        return zlib.crc32(torch.cat([*sums, *self._rests]).cpu().numpy().data)
-
-
 def described(value: object) -> object:
     """What the ranks compare of a value. Of an object that may not print alike on all, it is only the type."""
     if isinstance(value, Tensor):
         whole = value.source.read() if isinstance(value, ShardedTensor) else value
         whole = whole.to_dense() if whole.is_sparse else whole
-        vector = whole.detach().resolve_conj().reshape(-1)
-        if vector.stride() != (1,) or vector.storage_offset() * vector.itemsize % 8:
-            vector = vector.clone(memory_format=torch.contiguous_format)
-        return whole.shape, Checksum([vector]).now() if len(vector) else 0
+        return whole.shape, checksum_of(sums_of(whole))
     if isinstance(value, list | tuple):
         return [described(each) for each in value]
     if isinstance(value, dict):

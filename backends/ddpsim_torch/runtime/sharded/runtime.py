@@ -37,7 +37,7 @@ class ShardedDataParallel(DdpWithoutReducer):
     step: ShardedStep
 
     def wait_for_weights(self) -> None:
-        """Needed only before weights are read through a raw pointer, or on a CUDA stream of your own."""
+        """Needed only before weights are read through a raw pointer."""
         self.step.weights.wait()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

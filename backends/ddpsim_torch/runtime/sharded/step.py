@@ -25,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpsim.errors import InputError, RunError
 from ddpsim.strategies.sharded import ShardedSettings
+from ddpsim_torch.base.checksums import Summed, checksum_of
 from ddpsim_torch.base.devices import Stamp, clock_for, on_device_of
 from ddpsim_torch.base.live_ddp import sharded_parameters
 from ddpsim_torch.base.module_hooks import UncopiedHook, eager
@@ -41,7 +42,7 @@ from ddpsim_torch.runtime.sharded.masters import Masters
 from ddpsim_torch.runtime.sharded.meetings import Meetings
 from ddpsim_torch.runtime.sharded.optimizer import ShardedOptimizer, redirected
 from ddpsim_torch.runtime.sharded.ownership import ShardedBucket, real_vector, sharded_buckets
-from ddpsim_torch.runtime.sharded.proxies import Checksum, digest, intercept_assignments
+from ddpsim_torch.runtime.sharded.proxies import digest, intercept_assignments
 from ddpsim_torch.runtime.sharded.reduction import Reduction
 from ddpsim_torch.runtime.sharded.state import OptimizerState
 from ddpsim_torch.runtime.sharded.weights import Weights
@@ -84,7 +85,7 @@ class ShardedStep:
         self.buckets = buckets
         self._gathered = [bucket for bucket in reversed(buckets) if bucket.parameters[0] in self._sharded]
         # Nothing short of reading them all finds a write through `data`, NumPy or a kernel.
-        self._checksum = Checksum(bucket.weights for bucket in self._gathered)
+        self._summed = Summed(bucket.weights for bucket in self._gathered)
         self._gatherer.hold([bucket.weights for bucket in buckets])  # the model may be dropped during a gather
 
         self._meetings = Meetings(peers, may_fall_back=on_fall_back is not None, give_up=self._give_up)
@@ -185,7 +186,7 @@ class ShardedStep:
         fault = self._own_fault()
         # A whole gradient is rounded to param_dtype, and must not replace its shards for having been read.
         gradients, state = self._findings(thorough=self._param_dtype is not None)
-        weights = self._checksum.now() if self.communicator.size > 1 else 0
+        weights = checksum_of(self._summed.sums()) if self.communicator.size > 1 else 0
         findings = [gradients, state, weights, digest(self._updater.settings()), bool(fault)]
         try:
             met = self._meetings.before_step(findings, handled)
