@@ -3,20 +3,24 @@
 import gc
 import re
 import sys
+import weakref
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import ddpsim
 from ddpsim.costs.own_collectives import widening
+from ddpsim.strategies import parse_settings, strategy_for
 from ddpsim_torch.base.torch_internals import TorchDispatchMode, tree_leaves
+from ddpsim_torch.comm import limits
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.nodes import locate
-from ddpsim_torch.comm.operations import AllGather, AllToAll, BackendSum
 from ddpsim_torch.launch.launcher import run_on_ranks
 from generated import textbook
 from on_ranks import on_ranks
@@ -155,54 +159,103 @@ def test_the_predicted_peak_memory_is_within_five_per_cent(measured, workload, n
     assert predicted(workload, name).peak_memory_bytes == pytest.approx(peak_bytes, rel=0.05)
 
 
+DETERMINISTIC = {"deterministic": True}
+NCCL_CASES = [
+    *(("ddp", CAP | each) for each in ({}, {"gradient_as_bucket_view": True}, {"compression": "bf16"}, DETERMINISTIC)),
+    *(("sharded", CAP | each) for each in ({}, {"compression": "bf16"}, HALF | {"reduce_dtype": "float32"})),
+    *(("sharded", CAP | each) for each in (DETERMINISTIC, HALF | DETERMINISTIC)),
+    *(("fsdp", each) for each in ({}, {"reshard_after_forward": False}, {"shard_size": 2}, HALF, DETERMINISTIC)),
+]
+KINDS = {
+    "allreduce": "all-reduce",
+    "reduce_scatter": "reduce-scatter",
+    "allgather": "all-gather",
+    "alltoall": "all-to-all",
+}
+
+
+class Ledger(TorchDispatchMode):
+    """Notes each large collective as (kind, ranks, dtype, bytes), and the most bytes that tensors hold at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.peak_bytes, self._storages = [], 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        tensors = [getattr(each, "_local_tensor", each) for each in tree_leaves((args, result))]
+        tensors = [each for each in tensors if type(each) in (torch.Tensor, nn.Parameter) and not each.is_meta]
+        if operator.namespace == "c10d" and (whole := max(tensors, key=lambda each: each.nbytes)).nbytes > 2**12:
+            kind = next((kind for word, kind in KINDS.items() if word in operator.__name__), operator.__name__)
+            group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
+            self.calls.append((kind, group.size(), whole.dtype, whole.nbytes))
+        if new := [each.untyped_storage() for each in tensors if each.untyped_storage() not in self._storages]:
+            self._storages.update(new)
+            self.peak_bytes = max(self.peak_bytes, self._held_bytes())
+        return result
+
+    def _held_bytes(self):
+        """A weight's storage may lie within its bucket's."""
+        total = end = 0
+        for start, size in sorted((each.data_ptr(), each.nbytes()) for each in self._storages):
+            total, end = total + max(start + size - max(start, end), 0), max(end, start + size)
+        return total
+
+
+def plain(dtype=torch.float32):
+    """It has next to no activations, so gradients and buckets make the peak."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128)) for _ in range(8)))
+    return model, torch.optim.AdamW(model.parameters(), fused=True), torch.ones(1, 128, dtype=dtype)
+
+
+def priced_calls(schedule, cluster, settings):
+    """What the schedule's collectives stand for under NCCL, as the ledger notes them."""
+    ranks, node_size, is_ddp = cluster.world_size, cluster.ranks_per_node, settings.strategy == "ddp"
+    shards, calls = getattr(settings, "shard_size", None) or ranks, []
+    weights = getattr(settings, "param_dtype", None) or "float32"
+    gradients = getattr(settings, "reduced_in", None) or weights
+    weights, gradients = getattr(torch, weights), getattr(torch, gradients)
+    for task in schedule.tasks:
+        if task.kind == "gather":
+            calls.append(("all-gather", shards, weights, task.sent_bytes))
+        elif task.kind == "reduction" and task.stream.name == "replicas":
+            calls.append(("all-reduce", ranks // shards, gradients, task.sent_bytes))
+        elif task.kind == "reduction" and not settings.deterministic:
+            calls.append(("all-reduce" if is_ddp else "reduce-scatter", shards, gradients, task.sent_bytes))
+        elif task.kind == "reduction":  # within each node, and then between the nodes in float32
+            calls.append(("all-to-all", node_size, gradients, task.sent_bytes))
+            calls += [("all-gather", node_size, gradients, task.sent_bytes)] * is_ddp
+            if (nodes := ranks // node_size) > 1:
+                wider = widening(cluster, "reduce_scatter", narrow_share=gradients.itemsize == 2)
+                calls.append(("all-to-all", nodes, torch.float32, wider * task.sent_bytes / node_size))
+                calls += [("all-gather", nodes, gradients, task.sent_bytes / node_size)] * is_ddp
+    return Counter(call for call in calls if call[-1])
+
+
 @pytest.mark.cuda_model
-@pytest.mark.parametrize("node_size", [4, 2])
-@pytest.mark.parametrize(
-    "keywords",
-    [
-        {},
-        {"compression": "bf16"},
-        HALF | {"reduce_dtype": "float32"},
-        {"deterministic": True},
-        HALF | {"deterministic": True},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("node_size", [pytest.param(4, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize(("strategy", "keywords"), NCCL_CASES, ids=str)
 @on_ranks(4)
-def test_under_nccl_the_sharded_step_calls_what_is_priced(group, node_size, keywords):
-    """Outside deterministic mode that is NCCL's own reduce-scatter. In it, all-to-alls that widen between nodes."""
-    keywords = keywords | {"strategy": "sharded", "bucket_cap_mb": 1 / 8}
-    model, optimizer, batch = built(128)
+def test_under_nccl_the_runtime_calls_and_holds_what_is_priced(group, node_size, strategy, keywords):
+    """The stand-ins finish a collective as it is issued, so the link that is priced takes no time either."""
+    keywords = keywords | {"bucket_cap_mb": 1 / 8} if "bucket_cap_mb" in keywords else keywords
+    model, optimizer, batch = plain()
     workload = ddpsim.profile(model, lambda module: module(batch).sum(), optimizer=optimizer, steps=1)
-    cluster = textbook(world_size=4, ranks_per_node=node_size, backend="nccl")
-    step, calls = ddpsim.simulate(workload, cluster, **keywords), []
+    cluster = textbook(0.0, 1e-15, world_size=4, ranks_per_node=node_size, backend="nccl")
+    settings = parse_settings(strategy, keywords)
+    priced = strategy_for(replace(workload, host=None), cluster, settings)
     locate(group, torch.device("cpu"), f"node {group.rank() // node_size}")
-    with checked_streams():
-        module, optimizer = ddpsim.prepare(model, optimizer, process_group=group, **keywords)
-        with noting(AllGather, calls), noting(AllToAll, calls), noting(BackendSum, calls):
-            module(batch.to(model[0].linear.weight.dtype)).sum().backward()
+    with checked_streams(), mock.patch.object(limits, "WHOLE_ONE_SHOT_BYTES", 2**12), Ledger() as ledger:
+        model, optimizer, batch = plain(getattr(torch, keywords.get("param_dtype", "float32")))
+        module, optimizer = ddpsim.prepare(model, optimizer, process_group=group, strategy=strategy, **keywords)
+        for _ in range(3 if strategy == "ddp" else 2):  # DDP rebuilds its buckets in the second
+            ledger.calls, ledger.peak_bytes = [], 0
+            module(batch).sum().backward()
             optimizer.step()
-            ddpsim.full_state(module, optimizer)
-
-    def sizes(kind, tensor, team_step=None):
-        chosen = [each for each in calls if isinstance(each, kind) and (not team_step or each.team.step == team_step)]
-        return [getattr(each, tensor).nbytes for each in chosen if getattr(each, tensor).dtype != torch.float64]
-
-    reduced, gathered = ([each.sent_bytes or each.size_bytes for each in part] for part in (step.buckets, step.gathers))
-    assert sizes(AllGather, "flat") == gathered
-    if not keywords.get("deterministic"):
-        assert (sizes(BackendSum, "flat"), sizes(AllToAll, "sent")) == (reduced, [])
-        return
-    assert (sizes(BackendSum, "flat"), sizes(AllToAll, "sent", 1)) == ([], reduced)
-    wider = widening(cluster, "reduce_scatter", narrow_share="param_dtype" in keywords)
-    assert sizes(AllToAll, "sent", 2) == ([wider * size / node_size for size in reduced] if node_size < 4 else [])
-
-
-def noting(kind, calls):
-    real = kind.__init__
-
-    def init(self, *args, **keywords):
-        real(self, *args, **keywords)
-        calls.append(self)
-
-    return mock.patch.object(kind, "__init__", init)
+            optimizer.zero_grad()
+        calls, peak_bytes = Counter(ledger.calls), ledger.peak_bytes
+        ddpsim.full_state(module, optimizer)  # waits for what is in flight
+    expected = priced_calls(priced.schedule(priced.layout, described=True), cluster, settings)
+    assert calls == expected, f"it called {calls}, and {expected} was priced"
+    expected_bytes = priced.timeline(priced.execute(priced.layout), strategy).peak_memory_bytes
+    assert peak_bytes == pytest.approx(expected_bytes, rel=0.05), f"{peak_bytes} for {expected_bytes} bytes"
