@@ -65,6 +65,29 @@ def test_state_is_restored_after_an_error_and_pending_graphs_stay_valid():
     pending.backward()
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("limit_bytes", [0, training_state.MAX_HOST_COPY_BYTES])
+def test_attributes_that_cannot_be_written_are_left_alone(monkeypatch, tmp_path, limit_bytes):
+    monkeypatch.setattr(training_state, "MAX_HOST_COPY_BYTES", limit_bytes)
+    np.save(tmp_path / "table.npy", np.array([[1.0, np.nan], [2.0, 3.0]]))
+    model = nn.Linear(2, 2)
+    model.table = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")).t()
+    model.ragged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    model.codes = torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)
+    model.phases = torch.tensor([1j]).conj()
+    with training_state.preserved(model):
+        model.phases.mul_(2)
+    assert model.phases.item() == -1j
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_module_gets_its_mode_back():
+    model = torch.jit.script(nn.Linear(2, 2)).eval()
+    with training_state.preserved(model):
+        model.train()
+    assert not model.training
+
+
 @pytest.mark.gpu
 def test_a_gpu_holds_nothing_twice():
     model = nn.Linear(2048, 2048).cuda()

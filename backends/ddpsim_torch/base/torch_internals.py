@@ -74,7 +74,8 @@ def temporary_kernels(namespace: str) -> AbstractContextManager[torch.library.Li
 def without_step_hooks(optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
     """Those that are registered on this optimizer do not run meanwhile."""
     names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-    return patch.multiple(optimizer, create=True, **{name: OrderedDict[int, Any]() for name in names})
+    empty: dict[str, Any] = {name: OrderedDict() for name in names}
+    return patch.multiple(optimizer, create=True, **empty)
 
 
 def hooks_of(tensor: Tensor) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import numpy as np
 import torch
@@ -38,11 +38,12 @@ def preserved(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[
     with ExitStack() as stack:
         stack.enter_context(preserved_rng(tensors))
         stack.callback(torch.clear_autocast_cache)  # it may hold casts of weights that are about to change back
-        for owner in (*model.modules(), *filter(None, [optimizer])):  # `training`, step counters, a loss's centre
+        for owner in (*model.modules(), *filter(None, [optimizer])):  # step counters, a loss's centre
             plain = {key: each for key, each in vars(owner).items() if isinstance(each, _PLAIN_STATE)}
             stack.callback(vars(owner).update, plain)
-            tensors += [each for each in plain.values() if type(each) is torch.Tensor and not each.is_inference()]
+            tensors += [each for each in plain.values() if _is_ordinary(each) and not each.is_inference()]
         for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)  # a scripted module keeps it in C++
             for name, buffer in own_buffers(module).items():  # forward may rebind a buffer
                 stack.callback(own_buffers(module).__setitem__, name, buffer)
         if optimizer is not None:
@@ -121,16 +122,30 @@ def _save_values(tensor: torch.Tensor, file: IO[bytes] | None) -> Restore:
     saved = _Filed(memory, file) if file and memory.layout == torch.strided else memory.to("cpu", copy=True)
 
     def restore() -> None:
-        memory.copy_(saved.read() if isinstance(saved, _Filed) else saved)
+        values = saved.read() if isinstance(saved, _Filed) else saved
+        if not _is_unchanged(memory, values):  # writing to a file that is mapped read-only kills the process
+            memory.copy_(values)
         tensor.data = whole  # the step may have rebound it
 
     return restore
 
 
+def _is_ordinary(value: object) -> TypeGuard[torch.Tensor]:
+    return type(value) is torch.Tensor and not (value.is_nested or value.is_mkldnn or value.is_quantized)
+
+
+def _is_unchanged(tensor: torch.Tensor, saved: torch.Tensor) -> bool:
+    """By the bits, and only in the host's memory."""
+    if not (_is_ordinary(tensor) and tensor.is_cpu and tensor.layout == torch.strided):
+        return False
+    now, before = (each.resolve_conj().resolve_neg().unsqueeze(-1).view(torch.uint8) for each in (tensor, saved))
+    return torch.equal(now, before)
+
+
 class _Filed:
     def __init__(self, tensor: torch.Tensor, file: IO[bytes]) -> None:
         self._like, self._file, self._offset = tensor, file, file.tell()
-        file.write(self._bytes_of(tensor.contiguous()))
+        file.write(self._bytes_of(tensor.resolve_conj().contiguous()))
 
     def read(self) -> torch.Tensor:
         tensor = torch.empty(self._like.shape, dtype=self._like.dtype, device="cpu")
