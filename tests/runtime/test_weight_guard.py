@@ -355,6 +355,7 @@ def test_a_thread_may_read_the_weights_at_any_moment_of_a_compiled_forward(group
     """Here that is when Dynamo checks the graph's inputs, which it would do with the weights' guards off."""
     seen, asked, answered = [], queue.SimpleQueue(), queue.SimpleQueue()
 
+    @torch.no_grad()  # so the thread's first function is torch's
     def reader():
         while asked.get():
             answered.put(model.layers[-1].weight.detach().clone())

@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from torch.nn.parallel import DistributedDataParallel
 
 Compiled = Callable[..., Any]
+INDUCTOR_PACKAGE = "torch._inductor"
 _NEVER_FULL = 1 << 62
 
 never_compiled: Callable[[Compiled], Compiled] = torch._compile._disable_dynamo

@@ -20,14 +20,22 @@ from typing import Any, Protocol
 from torch import nn
 
 from ddpsim.errors import warn
-from ddpsim_torch.base.dynamo_internals import inductor_threads, is_innermost_mode, runs_last_before_forward
+from ddpsim_torch.base.dynamo_internals import (
+    INDUCTOR_PACKAGE,
+    inductor_threads,
+    is_innermost_mode,
+    runs_last_before_forward,
+)
 from ddpsim_torch.base.module_hooks import EagerOnlyHook, OwnHook, is_scripted
 from ddpsim_torch.base.signals import signals_deferred
 from ddpsim_torch.base.torch_internals import WatchingMode
 from ddpsim_torch.runtime.graph_cuts import GraphWatcher, watching
 
-_READ_NO_WEIGHTS = ("ddpsim_torch.", "torch.", "multiprocessing.queues.", "tqdm.", "tensorboard.", "wandb.")
-"""Packages whose threads load data, compile or log."""
+_READ_NO_WEIGHTS = (
+    *("ddpsim_torch.", "multiprocessing.queues.", "tqdm.", "tensorboard.", "wandb."),
+    *("torch.utils.data.", "torch.distributed.elastic.", "torch.profiler.", f"{INDUCTOR_PACKAGE}."),
+)
+"""Packages whose threads load data, compile or log. Not all of torch: `@torch.no_grad()` wraps a script's function."""
 
 
 class _Weights(Protocol):
