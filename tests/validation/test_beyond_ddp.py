@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -77,14 +78,19 @@ def scenarios():
     workload, own = profiled(), job_on("cpu")
     too_small = replace(workload, gpu=replace(gpu_spec_of("A100"), memory_bytes=4 * workload.size_bytes))
     before = ddpsim.full_state(own.model, own.optimizer)
+    temperature, steps = nn.Parameter(torch.ones(())), []
+    hooked = replace(job_on("cpu"), step=lambda m: m(torch.arange(3)) * temperature)
+    hooked.optimizer.add_param_group({"params": [temperature]})
+    hooked.optimizer.register_step_post_hook(lambda *_: steps.append(None))
     found = {
-        "meta": validated(job_on("meta"), workload, strategy="fsdp", deterministic=True),
-        "too large": validated(own, too_small, strategy="fsdp", param_dtype="bfloat16"),
+        "meta": validated(job_on("meta" if dist.get_rank() else "cpu"), workload, strategy="fsdp", deterministic=True),
+        "too large": validated(hooked, too_small, strategy="fsdp", param_dtype="bfloat16"),
         "sharded": validated(own, too_small, strategy="sharded", deterministic=True),
         "sharded, replayed": validated(too_small, too_small, strategy="sharded", param_dtype="bfloat16"),
         "script": validated(script := recorded_under_fsdp(), script, strategy="fsdp"),
     }
     assert_same(ddpsim.full_state(own.model, own.optimizer), before)
+    assert (temperature.item(), steps) == (1.0, [])
 
     large = profiled(768, 12)
     least = {"units": workload_units(large), "reshard_after_forward": True}

@@ -2,7 +2,8 @@
 
 import os
 import statistics
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,9 +32,10 @@ from ddpsim.strategies.ddp import DdpSettings
 from ddpsim.strategies.simulation import simulate_settings
 from ddpsim.units import format_seconds
 from ddpsim_torch.base.devices import current_device, device_of, on_device, on_device_of
-from ddpsim_torch.base.groups import from_rank
+from ddpsim_torch.base.groups import from_all_ranks, from_rank
 from ddpsim_torch.base.job import Job
-from ddpsim_torch.base.training_state import preserved, preserved_rng
+from ddpsim_torch.base.torch_internals import without_step_hooks
+from ddpsim_torch.base.training_state import preserved, preserved_rng, trained_tensors
 from ddpsim_torch.jobs.loader import load_job
 from ddpsim_torch.jobs.replay import ReplayModel, as_replayed
 from ddpsim_torch.launch.environment import DEFAULT_TIMEOUT_S
@@ -97,14 +99,15 @@ def validate_on_rank(
     """`restore` leaves the job as it was. That takes a copy of it, which a model that nobody else holds is spared."""
     only_sharded = is_beyond_ddp(plan, settings)
     job = load_job(named_job, on_meta=only_sharded)
-    if only_sharded or (settings.strategy != BASELINE and device_of(job.model).type == "meta"):
+    # A script may load the weights on the first rank alone.
+    if only_sharded or (settings.strategy != BASELINE and any(from_all_ranks(device_of(job.model).type == "meta"))):
         if options.refit and not isinstance(job.model, ReplayModel):
             raise InputError("refit profiles the whole model on one device; give the workload file as the job")
         contenders = against_sharding(plan, settings)
         check_memory_for(job, plan, contenders, restore=False)
         if not restore and device_of(job.model).type == "cuda":
             job.model.cpu()
-        with on_device(current_device()), preserved_rng([torch.empty(0, device=current_device())]):
+        with on_device(current_device()), _preserved_beside_twins(job):
             trainer = Trainer(job, plan, only_sharded=contenders[DEFAULT])
             return from_rank(_validated(trainer, plan, contenders, options), 0)
     check_trainable_here(job, deterministic=options.digests or settings.deterministic)
@@ -113,6 +116,19 @@ def validate_on_rank(
         check_memory_for(job, plan, contenders, restore=restore)
         with preserved(job.model, job.optimizer) if restore else nullcontext():
             return from_rank(_validated(Trainer(job, plan), plan, contenders, options), 0)
+
+
+@contextmanager
+def _preserved_beside_twins(job: Job) -> Iterator[None]:
+    """Twins share the optimizer's hooks with the job, and what it trains outside the model, such as a temperature."""
+    inside = set(job.model.parameters())
+    outside = torch.nn.ParameterList(each for each in trained_tensors(job.model, job.optimizer) if each not in inside)
+    with (
+        preserved_rng([torch.empty(0, device=current_device())]),
+        preserved(outside),
+        without_step_hooks(job.optimizer) if job.optimizer else nullcontext(),
+    ):
+        yield
 
 
 def _validated(trainer: Trainer, plan: Plan, contenders: dict[str, Settings], options: ValidationOptions) -> Validation:
