@@ -75,7 +75,8 @@ def without_step_hooks(optimizer: torch.optim.Optimizer) -> AbstractContextManag
     """Those that are registered on this optimizer do not run meanwhile."""
     names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
     empty: dict[str, Any] = {name: OrderedDict() for name in names}
-    return patch.multiple(optimizer, create=True, **empty)
+    patched: AbstractContextManager[object] = patch.multiple(optimizer, create=True, **empty)
+    return patched
 
 
 def hooks_of(tensor: Tensor) -> tuple[Any, Any]:
