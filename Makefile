@@ -4,6 +4,9 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 WHEELS_ARCH ?= $(shell uname -m)
 WHEELS_PLATFORMS = $(foreach tag,manylinux_2_28 manylinux2014,--platform $(tag)_$(WHEELS_ARCH))
 
+# The tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-torch test-gpu wheels lint
 
 demo: .venv/installed

@@ -102,6 +102,9 @@ class _Checker:
         self._microbatches = microbatches
         self._trainer, self._parameters = trainer, dict(ddp_parameters(trainer.job.model))
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
+        by_size = sorted(self._parameters, key=lambda name: self._parameters[name].nbytes)
+        self._keepers = {name: index % self._world_size for index, name in enumerate(by_size)}
+        """Whose host keeps each weight. In the model's own order, every other rank might get only biases."""
         self._compared, self._total = 0, passes * len(self._parameters)
         report_progress("Checking gradients", 0, self._total)
 
@@ -196,17 +199,17 @@ class _Checker:
         return copy_of(own) if own and is_real else SGD(self._parameters.values(), lr=1.0)
 
     def _own_weights(self, runtime: AnyRuntime) -> Iterator[tuple[str, Tensor]]:
-        for index, name in enumerate(self._parameters):
+        for name, keeper in self._keepers.items():
             weight = runtime.whole_weight(name)
-            if index % self._world_size == self._rank:
+            if keeper == self._rank:
                 yield name, weight.to("cpu", copy=True)
 
     def _restore(self, own_weights: dict[str, Tensor] | None) -> None:
         if own_weights is None:
             return
-        for index, (name, parameter) in enumerate(self._parameters.items()):
+        for name, parameter in self._parameters.items():
             weight = own_weights.get(name, parameter.detach()).to(parameter.device).contiguous()
-            dist.broadcast(weight, index % self._world_size)
+            dist.broadcast(weight, self._keepers[name])
             parameter.data.copy_(weight)
 
 
