@@ -57,7 +57,7 @@ def test_a_frameworks_fsdp_is_recorded_and_runs_under_a_plan_to_the_same_weights
     plan = ddpsim.plan(workload, SLOW_LINK, strategy="fsdp")
     plan.save(tmp_path / "plan.json")
     simulated = ddpsim.simulate(workload, SLOW_LINK, strategy="fsdp")
-    assert len(simulated.gathers) - len(plan.gathers) == 3  # one for each layer
+    assert len(simulated.gathers) - len(plan.gathers) == 3 + (framework == "accelerate")  # layers, its embedding
     done = run_command("run", "plan.json", "--nproc", "2", "--", *script, "planned.pt", cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     torchrun(2, *script, "stock.pt", cwd=tmp_path)
