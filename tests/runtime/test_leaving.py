@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 import ddpsim
+from ddpsim_torch.base.signals import signals_deferred
+from ddpsim_torch.launch.script_processes import ENDING_SIGNALS, WARNING_SIGNALS
 from trained_models import built, state_alone, train
 
 STEPS = 2
@@ -140,3 +142,17 @@ if __name__ == "__main__":
         run_forked_ranks(Path(sys.argv[1]))
     else:
         run_rank(int(sys.argv[2]), after_the_other_has_returned, Path(sys.argv[1]))
+
+
+@pytest.mark.parametrize("number", [*ENDING_SIGNALS, *WARNING_SIGNALS, signal.SIGXCPU, signal.SIGURG], ids=repr)
+def test_no_handler_of_a_launchers_signal_runs_inside_an_update(number):
+    """A rank that left halfway would never send its new weights, and nobody could save."""
+    events = []
+    earlier = signal.signal(number, lambda *_: events.append("handled"))
+    try:
+        with signals_deferred():
+            signal.raise_signal(number)
+            events.append("updated")
+    finally:
+        signal.signal(number, earlier)
+    assert events == ["updated", "handled"]

@@ -7,9 +7,15 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-_NAMES = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGALRM")
-SIGNALS: tuple[signal.Signals, ...] = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal, name))
-"""Those on which scripts save a checkpoint."""
+
+def _named(*names: str) -> tuple[signal.Signals, ...]:
+    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
+
+
+SIGNALS = _named("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGALRM", "SIGXCPU", "SIGPWR")
+"""Those on which scripts save a checkpoint, and which end a process that has no handler."""
+_DEFERRED = SIGNALS + _named("SIGURG", "SIGTSTP", "SIGCONT")
+"""Schedulers also give notice with these, which end nothing."""
 
 
 @contextmanager
@@ -19,7 +25,7 @@ def signals_deferred() -> Iterator[list[signal.Signals]]:
     caught: list[tuple[int, FrameType | None]] = []
     try:
         if threading.current_thread() is threading.main_thread():  # no other thread runs handlers
-            for number in SIGNALS:
+            for number in _DEFERRED:
                 if callable(handler := signal.getsignal(number)):
                     handlers[number] = handler
                     signal.signal(number, lambda *arguments: caught.append(arguments))
