@@ -4,6 +4,7 @@ As one plain process, and then on two torchrun agents, which stand for two nodes
 
     python examples/elastic_training.py alone
 
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # or else a restarted rank may read a dead one's address
     NODE="torchrun --nnodes 1:2 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint localhost:29400"
     $NODE --nproc-per-node 2 examples/elastic_training.py elastic &
     $NODE --nproc-per-node 1 examples/elastic_training.py elastic --die-in-step 7

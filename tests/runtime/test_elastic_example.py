@@ -40,13 +40,13 @@ def test_a_job_that_loses_a_node_ends_with_the_bits_of_one_process(tmp_path):
         processes = {}
         for name, command in commands.items():
             log = stack.enter_context((tmp_path / f"{name}.log").open("w"))
-            environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+            environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
             process = subprocess.Popen(
                 [sys.executable, *command], cwd=tmp_path, stdout=log, stderr=log, env=environment
             )
             processes[name] = stack.enter_context(process)
             stack.callback(process.terminate)
-        statuses = {name: process.wait(timeout=400) for name, process in processes.items()}
+        statuses = {name: process.wait(timeout=200) for name, process in processes.items()}
 
     logs = "\n".join((tmp_path / f"{name}.log").read_text() for name in commands)
     assert statuses == {"survivor": 0, "victim": -signal.SIGKILL, "alone": 0}, logs

@@ -1,7 +1,9 @@
 """The sharded step on real ranks, against one process that applies the reference mean."""
 
 import math
+import time
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpsim
 from ddpsim_torch.base.groups import from_all_ranks
+from ddpsim_torch.comm import private_groups
 from ddpsim_torch.runtime.base import runtime_of
 from on_ranks import on_ranks
 from trained_models import (
@@ -241,3 +244,20 @@ def test_a_released_model_is_plain_again(group):
     assert type(model.head.bias.grad) is torch.Tensor
     assert optimizer.state_dict()["state"] == {}
     ddpsim.prepare(model, optimizer, strategy="sharded", process_group=group)
+
+
+@on_ranks(2)
+def test_a_restarted_job_reads_no_address_that_the_last_one_stored(group, subgroups):
+    """torchrun keeps its store. The second group stands for the restart, in which rank 0 is the later one."""
+    store, connect = private_groups.store_of(group), private_groups.light_gloo_group
+
+    def late(*arguments):
+        time.sleep(0.1 * (group.rank() == 0))
+        return connect(*arguments)
+
+    counts = []
+    with mock.patch.multiple(private_groups, store_of=lambda _: store, light_gloo_group=late):
+        for attempt in (group, subgroups[2]):
+            ddpsim.prepare(*built(), strategy="sharded", process_group=attempt)
+            counts.append(from_all_ranks(private_groups.private_store(attempt, "probe").add("arrivals", 1), group))
+    assert list(map(sorted, counts)) == [[1, 2], [1, 2]]

@@ -1,6 +1,7 @@
 """Which ranks share a machine, and so can reduce among themselves before anything crosses the network."""
 
 import hashlib
+import secrets
 import socket
 import weakref
 from collections.abc import Hashable, Sequence
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ddpsim_torch.comm.executors import executor_for
+from ddpsim_torch.comm.private_groups import agree_on_token
 from ddpsim_torch.comm.shards import Place
 
 _FEWEST_RANKS_ON_SHARED_NODES = 4
@@ -31,10 +33,13 @@ def locate(group: dist.ProcessGroup, device: torch.device, host: str) -> None:
     Under NCCL this is one all-gather, which connects a ring and not every pair. The host waits for the answer.
     """
     digest = int.from_bytes(hashlib.sha256(host.encode()).digest()[:7], "big")
-    hosts = torch.full((group.size(),), digest, dtype=torch.int64, device=device)
+    rows = torch.tensor([[digest, secrets.randbits(62)]] * group.size(), device=device)
     executor = executor_for(group, device)
-    executor.run(executor.algorithms(Place(rank=group.rank(), size=group.size())).all_gather(hosts, [1] * len(hosts)))
-    _node_sizes[group] = node_size_of(hosts.tolist())
+    algorithms = executor.algorithms(Place(rank=group.rank(), size=group.size()))
+    executor.run(algorithms.all_gather(rows.view(-1), [2] * len(rows)))
+    hosts, tokens = zip(*rows.tolist(), strict=True)
+    _node_sizes[group] = node_size_of(hosts)
+    agree_on_token(group, tokens[0])
 
 
 def place_in(group: dist.ProcessGroup, device: torch.device) -> Place:

@@ -10,6 +10,7 @@ import itertools
 import json
 import multiprocessing.util
 import os
+import secrets
 import signal
 import sys
 import threading
@@ -30,10 +31,9 @@ from ddpsim.errors import InputError, RunError
 from ddpsim_torch.base.groups import from_all_ranks
 from ddpsim_torch.base.sharding_internals import hang_up, hang_up_all_groups, light_gloo_group
 from ddpsim_torch.base.signals import signals_deferred
-from ddpsim_torch.base.torch_internals import PrefixStore, store_of
 from ddpsim_torch.comm import executors
 from ddpsim_torch.comm.operations import Exchange, Finish, Operation, Start
-from ddpsim_torch.comm.private_groups import private_gloo_group, private_gloo_groups
+from ddpsim_torch.comm.private_groups import agree_on_token, private_gloo_group, private_gloo_groups, private_store
 from ddpsim_torch.comm.thread_executor import ThreadExecutor
 
 Key = tuple[int | str, int | str]
@@ -48,7 +48,6 @@ _CONNECTING_TIME = timedelta(seconds=30)
 _FOR_EVER = timedelta(days=3650)
 
 _peers: "weakref.WeakKeyDictionary[dist.ProcessGroup, Peers]" = weakref.WeakKeyDictionary()
-_attempts: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 _everyone: list["Peers"] = []
 before_leaving: list[Callable[[], None]] = []
 """What finishes the messages that other ranks still expect."""
@@ -273,9 +272,9 @@ def why_unreachable(group: dist.ProcessGroup) -> str | None:
     """All ranks call this together. A job on NCCL has never shown that its hosts can reach each other over Gloo."""
     if group in _peers or group.size() == 1:
         return None
-    _attempts[group] = attempt = _attempts.get(group, 0) + 1
-    store, fault = PrefixStore(f"{group.group_name}:ddpsim:trial:{attempt}", store_of(group)), None
-    from_all_ranks(None, group)  # so that the short timeout is not spent on a slow rank
+    # Every rank is heard from, so that the short timeout is not spent on a slow one.
+    agree_on_token(group, from_all_ranks(secrets.randbits(62), group)[0])
+    store, fault = private_store(group, "trial"), None
     held = []  # until all have connected
     try:
         held.append(light_gloo_group(store, group.rank(), group.size(), _CONNECTING_TIME))
