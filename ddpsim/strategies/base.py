@@ -261,11 +261,11 @@ class Strategy(ABC, Generic[_Settings, _Layout]):
         """Of the gradients among all ranks: by the backend, or by ddpsim's `own` fixed-order sum."""
         return self.cost_model.collective(kind, own=own, narrow_share=self._narrow_share if own else 0.0)
 
-    def hold_scratch(self, step: StepBuilder, reduction: Collective) -> None:
+    def hold_scratch(self, step: StepBuilder, reduction: Collective, beside_bytes: float = 0.0) -> None:
         """What a deterministic reduction allocates under NCCL while it runs. Gloo's buffers are resident."""
         if step.counts_memory and self.settings.deterministic and self.cluster.backend != "gloo":
             size_bytes = nccl_scratch_bytes(self.cluster, self.reduction, reduction.sent_bytes, self._narrow_share)
-            step.hold_meanwhile("scratch", size_bytes, reduction)
+            step.hold_meanwhile("scratch", size_bytes + beside_bytes, reduction)
 
     def activations(self, part: Pass, param_dtype: str | None) -> list[Change]:
         """Weights that are held in 16 bits leave autocast nothing to copy, and halve a float32 model's activations."""

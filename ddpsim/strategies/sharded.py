@@ -199,7 +199,8 @@ class Sharded(BucketStrategy[ShardedSettings]):
                 packer, share = (reduction, 0.0) if self._packs_late else (computation, 1.0)
                 step.allocate("buckets", reduction.sent_bytes, share=share, task=packer)
                 step.free("gradients", held[k], share=share, task=packer)
-                self.hold_scratch(step, reduction)
+                # Autograd holds the gradient that completes the bucket until its hook has launched the reduction.
+                self.hold_scratch(step, reduction, self._weight_sizes[self.order.indices[edges.stops[k] - 1]])
                 step.free("buckets", reduction.sent_bytes, task=reduction)
         step.finish(self._backward)
 

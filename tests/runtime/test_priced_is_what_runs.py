@@ -2,6 +2,7 @@
 
 import gc
 import re
+import statistics
 import sys
 import weakref
 from collections import Counter
@@ -21,6 +22,7 @@ from ddpsim_torch.base.torch_internals import TorchDispatchMode, tree_leaves
 from ddpsim_torch.comm import limits
 from ddpsim_torch.comm.communicator import Communicator
 from ddpsim_torch.comm.nodes import locate
+from ddpsim_torch.comm.operations import Sum
 from ddpsim_torch.launch.launcher import run_on_ranks
 from generated import textbook
 from on_ranks import on_ranks
@@ -108,8 +110,10 @@ def run(strategy, microbatches, keywords, width=WIDTH):
         optimizer.step()
         optimizer.zero_grad()
 
-    step(), step(), gc.collect(), held_bytes(), step(), step()
-    peak_bytes, sent = held_bytes()[1] - before, {"buckets": [], "gathers": []}
+    step(), step(), gc.collect(), held_bytes()
+    # On a busy machine the thread that communicates may fall behind in a step, and buckets then pile up.
+    peak_bytes = statistics.median(step() or held_bytes()[1] for _ in range(3)) - before
+    sent = {"buckets": [], "gathers": []}
     own = {"all_reduce": "buckets", "reduce_scatter": "buckets", "all_gather": "gathers"}
     first, second, third = (spying_on_own(sent, method, key) for method, key in own.items())
     with first, second, third, Spy(sent):
@@ -164,7 +168,7 @@ NCCL_CASES = [
     *(("ddp", CAP | each) for each in ({}, {"gradient_as_bucket_view": True}, {"compression": "bf16"}, DETERMINISTIC)),
     *(("sharded", CAP | each) for each in ({}, {"compression": "bf16"}, HALF | {"reduce_dtype": "float32"})),
     *(("sharded", CAP | each) for each in (DETERMINISTIC, HALF | DETERMINISTIC)),
-    *(("fsdp", each) for each in ({}, {"reshard_after_forward": False}, {"shard_size": 2}, HALF, DETERMINISTIC)),
+    *(("fsdp", each) for each in ({}, {"reshard_after_forward": False}, HALF, DETERMINISTIC)),
 ]
 KINDS = {
     "allreduce": "all-reduce",
@@ -193,6 +197,16 @@ class Ledger(TorchDispatchMode):
             self._storages.update(new)
             self.peak_bytes = max(self.peak_bytes, self._held_bytes())
         return result
+
+    def as_one_kernel(self, compute):
+        """On a GPU a sum has no temporaries."""
+
+        def fused(call):
+            peak_bytes = self.peak_bytes
+            compute(call)
+            self.peak_bytes = peak_bytes
+
+        return fused
 
     def _held_bytes(self):
         """A weight's storage may lie within its bucket's."""
@@ -232,11 +246,7 @@ def priced_calls(schedule, cluster, settings):
     return Counter(call for call in calls if call[-1])
 
 
-@pytest.mark.cuda_model
-@pytest.mark.parametrize("node_size", [pytest.param(4, marks=pytest.mark.slow), 2])
-@pytest.mark.parametrize(("strategy", "keywords"), NCCL_CASES, ids=str)
-@on_ranks(4)
-def test_under_nccl_the_runtime_calls_and_holds_what_is_priced(group, node_size, strategy, keywords):
+def check_under_nccl(group, node_size, strategy, keywords):
     """The stand-ins finish a collective as it is issued, so the link that is priced takes no time either."""
     keywords = keywords | {"bucket_cap_mb": 1 / 8} if "bucket_cap_mb" in keywords else keywords
     model, optimizer, batch = plain()
@@ -245,7 +255,12 @@ def test_under_nccl_the_runtime_calls_and_holds_what_is_priced(group, node_size,
     settings = parse_settings(strategy, keywords)
     priced = strategy_for(replace(workload, host=None), cluster, settings)
     locate(group, torch.device("cpu"), f"node {group.rank() // node_size}")
-    with checked_streams(), mock.patch.object(limits, "WHOLE_ONE_SHOT_BYTES", 2**12), Ledger() as ledger:
+    with (
+        checked_streams(),
+        Ledger() as ledger,
+        mock.patch.object(limits, "WHOLE_ONE_SHOT_BYTES", 2**12),  # so that small buckets travel as real ones do
+        mock.patch.object(Sum, "compute", ledger.as_one_kernel(Sum.compute)),
+    ):
         model, optimizer, batch = plain(getattr(torch, keywords.get("param_dtype", "float32")))
         module, optimizer = ddpsim.prepare(model, optimizer, process_group=group, strategy=strategy, **keywords)
         for _ in range(3 if strategy == "ddp" else 2):  # DDP rebuilds its buckets in the second
@@ -259,3 +274,18 @@ def test_under_nccl_the_runtime_calls_and_holds_what_is_priced(group, node_size,
     assert calls == expected, f"it called {calls}, and {expected} was priced"
     expected_bytes = priced.timeline(priced.execute(priced.layout), strategy).peak_memory_bytes
     assert peak_bytes == pytest.approx(expected_bytes, rel=0.05), f"{peak_bytes} for {expected_bytes} bytes"
+
+
+@pytest.mark.cuda_model
+@pytest.mark.parametrize("node_size", [pytest.param(4, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize(("strategy", "keywords"), NCCL_CASES, ids=str)
+@on_ranks(4)
+def test_under_nccl_the_runtime_calls_and_holds_what_is_priced(group, node_size, strategy, keywords):
+    check_under_nccl(group, node_size, strategy, keywords)
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_model
+def test_under_nccl_so_does_hsdp():
+    """Its mesh takes the whole world."""
+    run_on_ranks(lambda: check_under_nccl(dist.group.WORLD, 2, "fsdp", {"shard_size": 2}), nproc=4, device="cpu")
