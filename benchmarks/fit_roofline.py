@@ -15,6 +15,7 @@ from statistics import fmean
 from unittest.mock import patch
 
 import numpy as np
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpsim.data.clocks import Work
 from ddpsim.data.gpus import Gpu, chosen_gpu
@@ -74,9 +75,8 @@ def published_steps() -> Iterator[Step]:
 
     def keeping_kernels(job: Job, emulated: EmulatedGpu, make_survey: type[Survey]) -> tuple[Workload, Survey]:
         updates: list[int] = []
-        if job.optimizer is not None:
-            job.optimizer.register_step_pre_hook(lambda *_: updates.append(len(emulated.kernels)))
-        result = emulate(job, emulated, make_survey)
+        with register_optimizer_step_pre_hook(lambda *_: updates.append(len(emulated.kernels))):
+            result = emulate(job, emulated, make_survey)
         first, last = updates or [len(emulated.kernels)] * 2
         seen[:] = Launches(emulated.kernels[:first]), Launches(emulated.kernels[last:])
         return result
