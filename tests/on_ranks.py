@@ -35,7 +35,7 @@ def on_ranks(size=None):
         parameters = [parameter for parameter in parameters if parameter.name != "subgroups"]
         test.__signature__ = inspect.Signature([group.replace(name="request"), *parameters])
         test.body, test.size = body, size
-        return test
+        return pytest.mark.timeout(1800)(test)  # the first to run waits for all
 
     return decorate
 

@@ -103,7 +103,8 @@ def test_run_replaces_the_caps_and_leaves_the_rest_to_the_script(odd_workload, t
     arguments = ["--nproc", "9", "--", "a b", "$(touch x); *", "${local_rank}", "--help", ""]
     script = ["-uW", "ignore::ImportWarning", ODD, "status", *arguments]
     ran = run_command("run", "plan.json", "-o", "run.json", "--nproc", "2", "--", *script, cwd=tmp_path)
-    assert (ran.returncode, ran.stdout) == (7, "the script's own output\n"), ran.stderr
+    output = re.sub(r"(?s)^\[Gloo].*\d\n+", "", ran.stdout)  # torch 2.9 reports its connections there
+    assert (ran.returncode, output) == (7, "the script's own output\n"), ran.stderr
     seen = json.loads((tmp_path / "seen.json").read_text())
     result = json.loads((tmp_path / "run.json").read_text())
     assert result.pop("step_s") > 0

@@ -168,7 +168,11 @@ NCCL_CASES = [
     *(("ddp", CAP | each) for each in ({}, {"gradient_as_bucket_view": True}, {"compression": "bf16"}, DETERMINISTIC)),
     *(("sharded", CAP | each) for each in ({}, {"compression": "bf16"}, HALF | {"reduce_dtype": "float32"})),
     *(("sharded", CAP | each) for each in (DETERMINISTIC, HALF | DETERMINISTIC)),
-    *(("fsdp", each) for each in ({}, {"reshard_after_forward": False}, HALF, DETERMINISTIC)),
+    ("fsdp", {}),
+    *(
+        pytest.param("fsdp", each, marks=pytest.mark.slow)
+        for each in ({"reshard_after_forward": False}, HALF, DETERMINISTIC)
+    ),
 ]
 KINDS = {
     "allreduce": "all-reduce",
