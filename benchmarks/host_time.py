@@ -24,6 +24,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.distributed._tools.fake_collectives  # torch 2.9's collectives take meta tensors only after this
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 

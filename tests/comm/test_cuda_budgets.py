@@ -132,7 +132,7 @@ def test_the_simulator_counts_the_real_scratch_and_the_real_bytes_between_nodes(
 def test_no_call_connects_every_pair_of_ranks():
     with fake_cluster(512, 8):
         reduce = hooked_bucket(25 * MIB // 4, torch.float32)
-        with Costs() as costs, mock.patch.object(torch.Tensor, "tolist", lambda hosts: [0] * len(hosts)):
+        with Costs() as costs, mock.patch.object(torch.Tensor, "tolist", lambda rows: [[0, 0]] * len(rows)):
             reduce()
             locate(dist.group.WORLD, META, "host")
     assert [size for name, size in costs.collectives if "gather" not in name] == [8, 64]
