@@ -151,7 +151,7 @@ def own_collectives():
         time.sleep(SLOW_S * dist.get_rank())
         gathered = torch.cat(all_gather(features))
         all_reduce(torch.ones(3), group=alone, async_op=True).wait()
-        dist.reduce_scatter_single(torch.empty(5), torch.ones(10))
+        dist.reduce_scatter_tensor(torch.empty(5), torch.ones(10))
         return gathered.sum() + functional.all_reduce(torch.ones(7), "sum", dist.group.WORLD).sum()
 
     return ddpsim.profile(nn.Linear(4, 4), communicating, steps=1)

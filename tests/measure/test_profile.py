@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 import ddpsim
@@ -35,8 +36,8 @@ def predicted_buckets(workload, cluster, **ddp_kwargs):
 def test_times_each_phase_and_gradient(fake_time, tmp_path):
     model = Paced(fake_time)
     optimizer = torch.optim.SGD(model.parameters())
-    optimizer.register_step_post_hook(lambda *_: fake_time.spend(0.5))
-    workload = ddpsim.profile(model, sum_step, optimizer=optimizer)
+    with register_optimizer_step_post_hook(lambda *_: fake_time.spend(0.5)):
+        workload = ddpsim.profile(model, sum_step, optimizer=optimizer)
     assert (workload.forward_s, workload.backward_s, workload.optimizer_s) == pytest.approx((3, 6, 0.5))
     assert ready_times(workload) == {"layers.2.weight": 2, "layers.1.weight": 4, "layers.0.weight": 6}
     assert [(each.index, each.size_bytes) for each in workload.gradients] == [(2, 64), (1, 64), (0, 64)]
@@ -147,8 +148,8 @@ def test_clipping_is_timed_apart_from_the_optimizer(fake_time, monkeypatch):
     model, clip = Paced(fake_time), nn.utils.clip_grad_norm_
     monkeypatch.setattr(nn.utils, "clip_grad_norm_", lambda *args: fake_time.spend(0.25) or clip(*args))
     optimizer, norms = torch.optim.SGD(model.parameters()), []
-    optimizer.register_step_pre_hook(lambda *_: norms.append(clip(model.parameters(), 1e9)))
-    workload = ddpsim.profile(model, sum_step, steps=1, optimizer=optimizer, max_grad_norm=0.01)
+    with register_optimizer_step_pre_hook(lambda *_: norms.append(clip(model.parameters(), 1e9))):
+        workload = ddpsim.profile(model, sum_step, steps=1, optimizer=optimizer, max_grad_norm=0.01)
     assert (workload.clip_s, workload.max_grad_norm, workload.compute_s) == pytest.approx((0.25, 0.01, 9.25))
     assert norms == pytest.approx([0.01] * 3, rel=1e-3)
 

@@ -233,11 +233,15 @@ def test_what_cannot_be_simulated_or_applied_is_refused(found):
     assert "differ in their units" in found["other units"]
 
 
-def test_calibrated_host_costs_are_near_the_defaults_and_are_priced(found):
+@pytest.mark.slow
+def test_calibrated_host_costs_are_near_the_defaults(found):
     costs, usual = found["costs"], UnitCosts()
-    for name in ("parameter_s", "looping_optimizer_s"):  # in CPU time, which a busy machine does not stretch
+    for name in ("parameter_s", "looping_optimizer_s"):  # in CPU time, which a busy machine stretches least
         assert getattr(usual, name) / 8 < getattr(costs, name) < getattr(usual, name) * 8, costs
-    workload = found["default"][0].workload
+
+
+def test_calibrated_host_costs_are_priced(found):
+    costs, workload = found["costs"], found["default"][0].workload
     steps_s = [
         ddpsim.simulate(workload, replace(SLOW_LINK, ddp_costs=each), strategy="fsdp").step_s
         for each in (replace(SLOW_LINK.ddp_costs, units=replace(costs, unit_s=seconds)) for seconds in (0.0, 1.0))
