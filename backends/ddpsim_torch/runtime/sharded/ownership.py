@@ -221,6 +221,7 @@ def aliases(named: Mapping[str, nn.Parameter]) -> dict[str, list[tuple[Tensor, i
             sharing[storage_handle(parameter.untyped_storage())][name] = parameter
     found: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
     tensors = _plain_tensors(besides=named.values()) if sharing else []
+    in_sight: set[int] = set()
     for tensor in tensors:
         storage = tensor.untyped_storage()
         for name, parameter in sharing.get(storage_handle(storage), {}).items():
@@ -228,7 +229,9 @@ def aliases(named: Mapping[str, nn.Parameter]) -> dict[str, list[tuple[Tensor, i
             if start < last and first < stop:
                 is_within = first <= start and stop <= last == first + parameter.nbytes
                 # NumPy keeps a raw pointer. It makes the storage fixed in size, and holds a tensor out of sight.
-                is_numpys = not storage.resizable() and all(each is tensors for each in gc.get_referrers(tensor))
+                if not (storage.resizable() or in_sight):
+                    in_sight = _ids_held(besides=tensors)
+                is_numpys = not storage.resizable() and id(tensor) not in in_sight
                 if is_numpys or not is_within or tensor.dtype != parameter.dtype:
                     raise InputError(
                         f"a NumPy array or a larger tensor shares the memory of {name!r}, and would "
@@ -244,9 +247,14 @@ def real_vector(tensor: Tensor) -> Tensor:
 
 def _plain_tensors(besides: Iterable[Tensor]) -> list[Tensor]:
     """All that Python holds. No tensor knows the others over its storage, so the garbage collector is asked."""
-    known = set(map(id, besides))
-    tensors = (each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter) and id(each) not in known)
+    known, kinds = set(map(id, besides)), {Tensor, nn.Parameter}
+    tensors = [each for each in gc.get_objects() if type(each) in kinds and id(each) not in known]
     return [each for each in tensors if each.layout == torch.strided and not is_dispatched_to_python(each)]
+
+
+def _ids_held(besides: object) -> set[int]:
+    """Of all that Python's containers hold. One walk of the heap serves every weight."""
+    return set(map(id, gc.get_referents(*[each for each in gc.get_objects() if each is not besides])))
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
