@@ -4,6 +4,7 @@ The body gets a process group of its own as `group`, so one that fails midway le
 `subgroups`, it also gets a group of the last n ranks for each smaller n.
 """
 
+import gc
 import inspect
 import traceback
 import warnings
@@ -55,6 +56,8 @@ def _run(cases):
     warnings.simplefilter("ignore", ddpsim.DdpsimWarning)
     failures = []
     for size, body in cases:
+        gc.collect()
+        gc.freeze()  # as in conftest.py
         group = _last_ranks(size)
         subgroups = {}
         if "subgroups" in inspect.signature(body).parameters:

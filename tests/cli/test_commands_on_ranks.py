@@ -70,6 +70,7 @@ def test_tune_prints_only_json_and_writes_every_stage(folder, tuned):
     assert "building the model" in tuned.stderr
 
 
+@pytest.mark.slow
 def test_a_missed_time_exits_with_1_under_max_error(folder, tuned):
     arguments = ("validate", "out/workload.json", "out/plan.json", "--nproc", "2", "--rounds", "1")
     done = run_command(*arguments, "--deterministic", "--max-error", "0", cwd=folder)
@@ -135,7 +136,11 @@ def test_profile_runs_the_example_job(folder):
 
 
 @pytest.mark.parametrize(
-    ("job", "message"), [("broken.py:job", "broken.py, line 1"), ("jobs.py:frozen", "nothing to train")]
+    ("job", "message"),
+    [
+        ("broken.py:job", "broken.py, line 1"),
+        pytest.param("jobs.py:frozen", "nothing to train", marks=pytest.mark.slow),
+    ],
 )
 def test_a_bad_job_gives_status_2_and_no_traceback(folder, job, message):
     done = run_command("profile", job, "-o", "never.json", cwd=folder)

@@ -176,10 +176,10 @@ def failures(nproc, device):
 @pytest.mark.parametrize(
     ("nproc", "place", "device"),
     [
-        (2, "world", "cpu"),
+        pytest.param(2, "world", "cpu", marks=pytest.mark.slow),
         (3, "world", "cpu"),
-        (4, "world", "cpu"),
-        (4, "subgroup", "cpu"),
+        pytest.param(4, "world", "cpu", marks=pytest.mark.slow),
+        pytest.param(4, "subgroup", "cpu", marks=pytest.mark.slow),
         pytest.param(2, "world", "cuda", marks=pytest.mark.gpu(count=2)),
         pytest.param(4, "subgroup", "cuda", marks=pytest.mark.gpu(count=4)),
     ],

@@ -26,6 +26,7 @@ def check_complete(cluster):
     assert min(cluster.ddp_costs.launch_s, cluster.ddp_costs.fine_s, cluster.ddp_costs.step_s) > 0
 
 
+@pytest.mark.slow
 def test_all_ranks_of_a_subgroup_get_the_same_cluster_and_keep_their_rng():
     def on_rank():
         group, state = dist.new_group([1, 2]), torch.get_rng_state()

@@ -1,8 +1,6 @@
 """Every habit of `habits.py` gives stock DDP's result under every strategy, or is refused by name on all ranks."""
 
-import gc
 import warnings
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -23,9 +21,7 @@ _under_stock_ddp = {}
 
 
 def outcome(name, group, strategy=None, keywords=None):
-    gc.freeze()  # prepare searches the heap for what the loop has set up, and need not see what torch has
-    with warnings.catch_warnings(), ExitStack() as stack:
-        stack.callback(gc.unfreeze)
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         seen = HABITS[name](loop := Loop(HABITS[name].model, group, strategy, keywords))
     return whole({"seen": seen, "state": loop.model.state_dict()})

@@ -126,7 +126,7 @@ def test_a_prepared_model_that_nobody_holds_is_freed(group, strategy):
     assert [each() for each in held] == [None] * 3
 
 
-@pytest.mark.parametrize("lost", ["before backward", "before the update"])
+@pytest.mark.parametrize("lost", [pytest.param("before backward", marks=pytest.mark.slow), "before the update"])
 @on_ranks(3)
 def test_a_silent_rank_ends_the_others_with_a_named_error(group, lost):
     built("AdamW", Language)  # the first optimizer of a process imports for seconds

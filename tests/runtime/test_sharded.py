@@ -39,7 +39,7 @@ def assert_trains_as_one_process(group, optimizer="AdamW", model=Language, steps
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("size", [3, 5])
+@pytest.mark.parametrize("size", [3, pytest.param(5, marks=pytest.mark.slow)])
 @on_ranks()
 def test_weights_and_state_equal_one_process_for_any_buckets(group, size, optimizer):
     expected = state_alone(size, 2, optimizer)
@@ -53,7 +53,7 @@ def test_weights_and_state_equal_one_process_for_any_buckets(group, size, optimi
         assert_same(ddpsim.full_state(module, sharded), expected)
 
 
-@pytest.mark.parametrize("size", [1, 3, 5])
+@pytest.mark.parametrize("size", [1, 3, pytest.param(5, marks=pytest.mark.slow)])
 @on_ranks()
 def test_clipping_gives_the_same_bits_under_every_plan_and_under_ddp(group, size):
     expected = state_alone(size, 2, max_norm=0.1)

@@ -1,6 +1,5 @@
 """The bucket rules against real DistributedDataParallel, on generated models."""
 
-import gc
 import inspect
 
 import pytest
@@ -22,9 +21,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 @pytest.fixture(scope="module", autouse=True)
 def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    gc.freeze()  # every profile searches the heap for a wrapper, and the other tests leave a large heap
     yield
-    gc.unfreeze()
     dist.destroy_process_group()
 
 

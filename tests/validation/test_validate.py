@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ddpsim
 from ddpsim.data.curve import Curve
@@ -55,7 +56,6 @@ def under_float16():
     """Also the largest gradient that backward handed to the output, and the norms that the optimizer was left with."""
     model, at_output, norms = nn.Linear(4, 4), [], []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-    optimizer.register_step_pre_hook(lambda *_: norms.append(float(model.weight.grad.norm())))
 
     def step(module):
         with torch.autocast("cpu", torch.float16):
@@ -64,7 +64,9 @@ def under_float16():
         return output.float().sum() / 1024
 
     job = ddpsim.Job(model, step, optimizer=optimizer, max_grad_norm=1.0)
-    return ddpsim.validate(job, planned(job), rounds=1), max(at_output), norms
+    plan = planned(job)
+    with register_optimizer_step_pre_hook(lambda *_: norms.append(float(model.weight.grad.norm()))):
+        return ddpsim.validate(job, plan, rounds=1), max(at_output), norms
 
 
 def with_a_slow_plan():
