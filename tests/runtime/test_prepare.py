@@ -108,6 +108,12 @@ def test_an_alias_from_before_prepare_follows_the_weight_or_is_refused(group):
         ddpsim.prepare(model, optimizer, strategy="sharded", process_group=group)
     assert array.ctypes.data == model.head.bias.data_ptr()
 
+    del array
+    kept = model.state_dict()
+    module, optimizer = ddpsim.prepare(model, optimizer, strategy="sharded", deterministic=True, process_group=group)
+    train(module, optimizer, group, 2)
+    assert_same(kept, expected)
+
 
 @pytest.mark.parametrize("strategy", ["sharded", "fsdp"])
 @on_ranks(2)

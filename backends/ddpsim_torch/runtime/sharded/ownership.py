@@ -221,18 +221,14 @@ def aliases(named: Mapping[str, nn.Parameter]) -> dict[str, list[tuple[Tensor, i
             sharing[storage_handle(parameter.untyped_storage())][name] = parameter
     found: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
     tensors = _plain_tensors(besides=named.values()) if sharing else []
-    in_sight: set[int] = set()
+    tensors = [each for each in tensors if storage_handle(each.untyped_storage()) in sharing]
+    numpys = _ids_held_by_numpy(tensors)
     for tensor in tensors:
-        storage = tensor.untyped_storage()
-        for name, parameter in sharing.get(storage_handle(storage), {}).items():
+        for name, parameter in sharing[storage_handle(tensor.untyped_storage())].items():
             (start, stop), (first, last) = _span(tensor), _span(parameter)
             if start < last and first < stop:
                 is_within = first <= start and stop <= last == first + parameter.nbytes
-                # NumPy keeps a raw pointer. It makes the storage fixed in size, and holds a tensor out of sight.
-                if not (storage.resizable() or in_sight):
-                    in_sight = _ids_held(besides=tensors)
-                is_numpys = not storage.resizable() and id(tensor) not in in_sight
-                if is_numpys or not is_within or tensor.dtype != parameter.dtype:
+                if id(tensor) in numpys or not is_within or tensor.dtype != parameter.dtype:
                     raise InputError(
                         f"a NumPy array or a larger tensor shares the memory of {name!r}, and would "
                         "keep the old values when the weight moves into its bucket; delete it, or keep a clone"
@@ -252,9 +248,12 @@ def _plain_tensors(besides: Iterable[Tensor]) -> list[Tensor]:
     return [each for each in tensors if each.layout == torch.strided and not is_dispatched_to_python(each)]
 
 
-def _ids_held(besides: object) -> set[int]:
-    """Of all that Python's containers hold. One walk of the heap serves every weight."""
-    return set(map(id, gc.get_referents(*[each for each in gc.get_objects() if each is not besides])))
+def _ids_held_by_numpy(tensors: list[Tensor]) -> set[int]:
+    """NumPy keeps a raw pointer. It makes the storage fixed in size, and holds a tensor out of sight."""
+    fixed = tuple(each for each in tensors if not each.untyped_storage().resizable())
+    holders = gc.get_referrers(*fixed) if fixed else []  # each call walks the whole heap
+    in_sight = gc.get_referents(*(each for each in holders if each is not tensors and each is not fixed))
+    return set(map(id, fixed)).difference(map(id, in_sight))
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
