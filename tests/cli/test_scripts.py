@@ -133,18 +133,19 @@ def test_run_says_why_a_plan_cannot_be_applied(way, status, message, odd_workloa
     assert (ran.returncode, message in ran.stderr) == (status, True), ran.stderr
 
 
+@slow
 @pytest.mark.parametrize(
     ("way", "status", "message"),
     [
         ("two models", 2, "builds several DistributedDataParallel models"),
-        pytest.param("no ddp", 2, "built no DistributedDataParallel model", marks=slow),
-        pytest.param("fsdp", 2, "no single root module", marks=slow),
-        pytest.param("spawn", 2, "starts ranks of its own", marks=slow),
-        pytest.param("fork processes", 2, "starts ranks of its own", marks=slow),
-        pytest.param("unwrapped", 2, "its wrapper is never called", marks=slow),
-        pytest.param("no steps", 2, "ended after 0 optimizer steps", marks=slow),
-        pytest.param("two steps", 2, "ended after 2 optimizer steps", marks=slow),
-        pytest.param("crash", 1, "the script's own fault", marks=slow),
+        ("no ddp", 2, "built no DistributedDataParallel model"),
+        ("fsdp", 2, "no single root module"),
+        ("spawn", 2, "starts ranks of its own"),
+        ("fork processes", 2, "starts ranks of its own"),
+        ("unwrapped", 2, "its wrapper is never called"),
+        ("no steps", 2, "ended after 0 optimizer steps"),
+        ("two steps", 2, "ended after 2 optimizer steps"),
+        ("crash", 1, "the script's own fault"),
     ],
 )
 def test_tune_says_why_a_script_cannot_be_watched(way, status, message, tmp_path):

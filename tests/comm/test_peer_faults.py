@@ -115,6 +115,7 @@ def test_a_killed_peer_is_an_error_long_before_the_timeout(survivors):
     assert all(results["killed"][1] < 60 for results in survivors)
 
 
+@pytest.mark.slow
 def test_groups_are_freed_and_processes_exit_cleanly_with_models_alive(tmp_path):
     for stdout, stderr, status in run_ranks(ENDINGS, tmp_path):
         assert status == 0, stderr

@@ -118,7 +118,9 @@ def failures(device):
 
 
 @pytest.mark.parametrize("name", check)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=RANKS))])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu(count=RANKS))]
+)
 def test_on_ranks(device, name):
     assert not (failure := failures(device)[name]), failure
 

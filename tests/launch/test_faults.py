@@ -89,6 +89,7 @@ def test_a_killed_rank_is_named_not_those_it_cut_off():
     assert message_of(kill_self, on=(2,)).startswith("rank 2 was killed by SIGKILL")
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_named_with_its_stack_not_those_that_timed_out():
     message = message_of(hang_here)
     assert message.startswith("rank 1 did not arrive at a collective within the timeout of 3 s")
@@ -196,7 +197,7 @@ except KeyboardInterrupt:
     ("number", "link"),
     [
         (signal.SIGINT, ""),
-        pytest.param(signal.SIGKILL, "1gbit", marks=pytest.mark.namespaces),
+        pytest.param(signal.SIGKILL, "1gbit", marks=[slow, pytest.mark.namespaces]),
         pytest.param(signal.SIGINT, "1gbit", marks=[slow, pytest.mark.namespaces]),
         pytest.param(signal.SIGTERM, "", marks=slow),
         pytest.param(signal.SIGHUP, "1gbit", marks=[slow, pytest.mark.namespaces]),

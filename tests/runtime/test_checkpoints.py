@@ -89,7 +89,12 @@ def test_a_whole_state_also_loads_after_prepare_and_is_a_copy(group):
 @pytest.mark.parametrize(
     ("name", "model", "stages"),
     [
-        ("AdamW", Language, [(4, "sharded"), (3, "fsdp"), (2, "sharded"), (3, "ddp"), (3, "sharded")]),
+        pytest.param(
+            "AdamW",
+            Language,
+            [(4, "sharded"), (3, "fsdp"), (2, "sharded"), (3, "ddp"), (3, "sharded")],
+            marks=pytest.mark.slow,
+        ),
         ("SGD", Convolutions, [(3, "sharded"), (2, "sharded")]),
         ("Adafactor", Language, [(2, "sharded"), (4, "sharded")]),
     ],

@@ -84,6 +84,7 @@ def accumulate(module, optimizer, group):
     return held
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_no_sync_holds_only_shards_unless_it_must_keep_ddps_bits(group):
     held = accumulate(*fully_sharded(group, deterministic=False), group)
@@ -169,6 +170,7 @@ def test_parameters_that_some_ranks_or_all_leave_unused(group):
     assert_same(ddpsim.full_state(module, optimizer), state_alone(3, 4, model=Routed))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_a_model_on_the_meta_device_is_sharded_before_it_takes_memory(group):
     untied = partial(changed, lambda model: setattr(model, "head", nn.Linear(18, 37)))

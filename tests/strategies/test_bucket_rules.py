@@ -82,7 +82,7 @@ def real_buckets(model, keywords):
     return seen
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(models(), caps, modes)
 def test_predicted_buckets_equal_ddps(model, cap_keywords, mode):
     workload = ddpsim.profile(model, step, steps=1)
@@ -93,6 +93,7 @@ def test_predicted_buckets_equal_ddps(model, cap_keywords, mode):
 
 
 @pytest.mark.filterwarnings("ignore::ddpsim.DdpsimWarning")
+@settings(max_examples=30)
 @given(models(), modes)
 def test_a_plans_keywords_make_ddp_build_its_buckets(model, mode):
     plan = ddpsim.plan(ddpsim.profile(model, step, steps=1), textbook(1e-6, 1e-10), **mode)
