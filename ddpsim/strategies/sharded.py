@@ -220,7 +220,8 @@ class Sharded(BucketStrategy[ShardedSettings]):
 
         # 7. Each rank reads its weights once, and the hosts meet to compare them.
         if self._meets:
-            read_s = float(self.cost_model.ddp.copy_in.over(weights).sum()) / 2
+            copies = 0.5 if self.host else 1.0  # on a CPU, the sum takes as long as a copy
+            read_s = copies * float(self.cost_model.ddp.copy_in.over(weights).sum())
             step.compute("copy", *self.clocks(read_s, self.cost_model.ddp.copy_launch_s * len(weights)), "checksum")
             step.synchronize()
             step.compute("copy", *self.clocks(0.0, self._meeting_s), "meeting", busy_share=0.0)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_COLUMNS = 251
-"""A prime, so that rows of a weight which change places also change columns."""
+_COLUMNS = 1021
+"""A prime, so that rows of a weight which change places also change columns. With fewer, a CPU sums more slowly."""
 
 
 class Summed:
