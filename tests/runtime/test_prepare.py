@@ -97,6 +97,8 @@ def test_what_cannot_work_is_refused_on_all_ranks_by_name(group):
 def test_an_alias_from_before_prepare_follows_the_weight_or_is_refused(group):
     model, optimizer = built()
     kept, row = model.state_dict(), model.head.weight.detach()[3]
+    escaped = [torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr(), torch.eye(2).to_mkldnn()]
+    torch.vmap(lambda batched: escaped.append(batched) or batched)(torch.eye(2))  # none of these has a storage
     module, optimizer = ddpsim.prepare(model, optimizer, strategy="sharded", deterministic=True, process_group=group)
     train(module, optimizer, group, 2)
     expected = state_alone(2, 2)["model"]

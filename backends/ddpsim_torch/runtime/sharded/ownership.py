@@ -7,7 +7,8 @@ Ownership is fixed at the start. It follows from the buckets, the optimizer's ki
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -220,8 +221,7 @@ def aliases(named: Mapping[str, nn.Parameter]) -> dict[str, list[tuple[Tensor, i
         if storage_users(parameter) > 1:
             sharing[storage_handle(parameter.untyped_storage())][name] = parameter
     found: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
-    tensors = _plain_tensors(besides=named.values()) if sharing else []
-    tensors = [each for each in tensors if storage_handle(each.untyped_storage()) in sharing]
+    tensors = _plain_tensors(over=sharing, besides=named.values()) if sharing else []
     numpys = _ids_held_by_numpy(tensors)
     for tensor in tensors:
         for name, parameter in sharing[storage_handle(tensor.untyped_storage())].items():
@@ -241,11 +241,14 @@ def real_vector(tensor: Tensor) -> Tensor:
     return as_real(tensor).view(-1)
 
 
-def _plain_tensors(besides: Iterable[Tensor]) -> list[Tensor]:
-    """All that Python holds. No tensor knows the others over its storage, so the garbage collector is asked."""
-    known, kinds = set(map(id, besides)), {Tensor, nn.Parameter}
-    tensors = [each for each in gc.get_objects() if type(each) in kinds and id(each) not in known]
-    return [each for each in tensors if each.layout == torch.strided and not is_dispatched_to_python(each)]
+def _plain_tensors(over: Container[int], besides: Iterable[Tensor]) -> list[Tensor]:
+    """All that Python holds over these storages. No tensor knows the others, so the garbage collector is asked."""
+    known, kinds, found = set(map(id, besides)), {Tensor, nn.Parameter}, []
+    for tensor in [each for each in gc.get_objects() if type(each) in kinds and id(each) not in known]:
+        with suppress(NotImplementedError):  # it has no storage, as a sparse one, or one that another thread has freed
+            if not is_dispatched_to_python(tensor) and storage_handle(tensor.untyped_storage()) in over:
+                found.append(tensor)
+    return found
 
 
 def _ids_held_by_numpy(tensors: list[Tensor]) -> set[int]:
