@@ -17,6 +17,9 @@ OPTIMIZERS = {
     "Adafactor": lambda groups: torch.optim.Adafactor(groups, lr=0.01),
 }
 
+COMPILATIONS = 2 if torch.__version__ < "2.11" else 1
+"""Of a graph that runs both with a dispatch mode and without. The guards of an older torch notice one."""
+
 
 class Language(nn.Module):
     """Odd sizes, a tied head, a frozen layer, and an attention whose `out_proj` is read outside its own forward."""

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpsim
 from profiled_models import Paced, Tangled, sum_step
+from trained_models import COMPILATIONS
 
 ROWS, WIDTH, LAYERS = 64, 32, 6
 ACTIVATION_BYTES, WEIGHT_BYTES = 4 * ROWS * WIDTH, 4 * WIDTH * WIDTH
@@ -150,7 +151,7 @@ def test_a_compiled_model_is_surveyed_without_compiling_again(how):
     torch.compiler.reset()
     model = torch.compile(Tower(), backend=lambda graph, _: graphs.append(graph) or graph)
     workload = how(model, tower_step)
-    compilations = 2 if how is profiled and torch.__version__ < "2.11" else 1  # its guards notice a dispatch mode
+    compilations = COMPILATIONS if how is profiled else 1
     assert len(graphs) == compilations * LAYERS  # the pieces of one graph
     assert workload.activations.forward[-1][1] == pytest.approx((LAYERS + 1) * ACTIVATION_BYTES, abs=16)
     assert len({each.needed_s for each in workload.gradients}) == LAYERS

@@ -16,6 +16,7 @@ import ddpsim
 from ddpsim_torch.base import dynamo_internals
 from ddpsim_torch.runtime import graph_cuts
 from ddpsim_torch.runtime.ddp.built_buckets import built_buckets
+from trained_models import COMPILATIONS
 
 WIDTH, LAYERS = 16, 4
 KIB = 1 / 1024
@@ -140,7 +141,7 @@ def test_a_compiled_model_is_measured_in_pieces_and_compiled_once(one_rank, how)
             trained(ddp if is_first else torch.compile(ddp, backend=backend), 4)
         workload = recording.workload
     assert (workload.compiled, workload.notes) == ("whole", ())
-    assert backend.pieces == LAYERS + 1
+    assert backend.pieces == (1 if how == "profile a step" else COMPILATIONS) * (LAYERS + 1)
     weights = [each for each in workload.gradients if each.name.endswith("weight")]
     assert [each.name.split(".")[-2] for each in weights] == [*"3210", "embedding"]
     assert [each.needed_s for each in weights] == sorted({each.needed_s for each in weights}, reverse=True)
@@ -173,7 +174,7 @@ def test_optimize_ddp_false_is_respected_and_its_cost_is_named():
     backend = Backend()
     with torch._dynamo.config.patch(optimize_ddp=False):
         workload = ddpsim.profile(torch.compile(Tied(), backend=backend), step, steps=1)
-    assert (backend.pieces, workload.compiled) == (1, None)
+    assert (backend.pieces, workload.compiled) == (COMPILATIONS, None)
     assert "no communication overlaps" in workload.notes[0]
 
 

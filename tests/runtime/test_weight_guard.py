@@ -26,7 +26,7 @@ from ddpsim_torch.runtime.sharded import guards, magnitudes, reduction, weights
 from ddpsim_torch.runtime.sharded.compiled import CompiledForward
 from on_ranks import on_ranks
 from stream_order import Checker, Event, Stream, checked_streams, first_deadlock
-from trained_models import Language, assert_same, built, prepared, state_alone, train, train_alone
+from trained_models import COMPILATIONS, Language, assert_same, built, prepared, state_alone, train, train_alone
 
 
 @contextmanager
@@ -324,7 +324,7 @@ def test_gathers_hide_under_a_compiled_forward_and_a_surprise_waits_for_them(gro
         return [*left]
 
     def life(module, optimizer, model):
-        seen = [steps(module, optimizer, 3), len(pieces)]
+        seen = [steps(module, optimizer, 2 + COMPILATIONS), len(pieces)]
         seen.append(steps(module, optimizer, 1, rows=1))  # compiles again
         with torch.compiler.set_stance("force_eager"):
             steps(module, optimizer, 1)
@@ -346,7 +346,7 @@ def test_gathers_hide_under_a_compiled_forward_and_a_surprise_waits_for_them(gro
         steady, compiled, *_, again, broken = life(module, optimizer, model)
         torch.testing.assert_close(list(model.parameters()), list(plain.parameters()))
     assert steady == again == [3, 2, 1, 0]
-    assert compiled == 4
+    assert compiled == 4 * (1 if how == "wrap first" else COMPILATIONS)
     assert how == "fullgraph" or not any(broken)
 
 
