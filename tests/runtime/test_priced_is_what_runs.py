@@ -4,6 +4,7 @@ import gc
 import re
 import statistics
 import sys
+import time
 import weakref
 from collections import Counter
 from contextlib import nullcontext
@@ -96,11 +97,13 @@ def built(width, dtype=torch.float32):
     return model, torch.optim.AdamW(model.parameters(), fused=True), torch.ones(1, width, dtype=dtype)
 
 
-def run(strategy, microbatches, keywords, width=WIDTH):
+def run(strategy, microbatches, keywords):
     gc.collect()
+    dist.barrier()
+    time.sleep(0.5)  # the last case's shards stay until a thread hears that the other rank has let go of them
     gc.collect()  # what the first one's finalizers let go of
     before, _ = held_bytes()
-    model, optimizer, batch = built(width, getattr(torch, keywords.get("param_dtype", "float32")))
+    model, optimizer, batch = built(WIDTH, getattr(torch, keywords.get("param_dtype", "float32")))
     module, optimizer = ddpsim.prepare(model, optimizer, strategy=strategy, **keywords)
 
     def step():
@@ -125,7 +128,7 @@ def run(strategy, microbatches, keywords, width=WIDTH):
 def run_all():
     return_freed_memory()
     for name in ("ddp, deterministic", "sharded, 16-bit weights", "fsdp, 16-bit weights"):
-        run(*CASES[name], width=64)  # loads the code
+        run(*CASES[name])  # loads the code, and builds the kernels for these shapes
     return {name: run(*case) for name, case in CASES.items()}
 
 
